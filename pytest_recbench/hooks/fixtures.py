@@ -1,0 +1,64 @@
+"""The fixtures. Each imports its machinery only when a test asks for it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_recbench.measure.recbench import Recbench
+    from pytest_recbench.rank.context import RankContext
+    from pytest_recbench.rank.place import MultiGpu
+    from pytest_recbench.torchrec.batches import BatchFactory
+    from pytest_recbench.torchrec.sharding import ShardedModuleFactory
+
+RANK_CONTEXT: pytest.StashKey[RankContext] = pytest.StashKey()
+
+
+def _context(request: pytest.FixtureRequest) -> RankContext:
+    if RANK_CONTEXT not in request.config.stash:
+        pytest.fail(
+            f"{request.fixturename} was requested while the test ran, too late to start ranks. "
+            "Name it as an argument of the test or of one of its fixtures.",
+            pytrace=False,
+        )
+    return request.config.stash[RANK_CONTEXT]
+
+
+# Session scope lets fixtures of any scope use these. A rank's session holds a single test.
+@pytest.fixture(scope="session")
+def multi_gpu(request: pytest.FixtureRequest) -> MultiGpu:
+    """This rank's place: rank, local_rank, world_size, device, backend, group, barrier()."""
+    return _context(request).place
+
+
+@pytest.fixture(scope="session")
+def recbench(request: pytest.FixtureRequest) -> Recbench:
+    """recbench(fn, *args) times fn(*args) on all ranks and returns the stacked result."""
+    return _context(request).recbench
+
+
+@pytest.fixture(scope="session")
+def sharded_module(request: pytest.FixtureRequest, multi_gpu: MultiGpu) -> ShardedModuleFactory:
+    """sharded_module(module, sharding) gives a DistributedModelParallel on this rank's device."""
+    _require_torchrec()
+    from pytest_recbench.torchrec.sharding import ShardedModuleFactory
+
+    return ShardedModuleFactory(_context(request))
+
+
+@pytest.fixture(scope="session")
+def vbkjt_batch(request: pytest.FixtureRequest) -> BatchFactory:
+    """vbkjt_batch(tables, batch_size) gives this rank's seeded variable-batch KeyedJaggedTensor."""
+    _require_torchrec()
+    from pytest_recbench.torchrec.batches import BatchFactory
+
+    return BatchFactory(request.config.stash.get(RANK_CONTEXT, None))
+
+
+def _require_torchrec() -> None:
+    from pytest_recbench.torchrec.install import import_problem
+
+    if problem := import_problem():
+        pytest.fail(problem, pytrace=False)

@@ -1,0 +1,128 @@
+"""In the pytest process: a distributed test runs on ranks in place of its own set-up and body."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_recbench.hooks.conclusion import Conclusion
+from pytest_recbench.hooks.course import Course
+from pytest_recbench.hooks.marker import Spec, uses_fixture
+from pytest_recbench.hooks.options import SETTINGS
+from pytest_recbench.hooks.replay import Replay
+from pytest_recbench.hooks.reporter import REPORT_ATTRIBUTE
+from pytest_recbench.launch.crew import LocalCrew
+from pytest_recbench.launch.launcher import Launcher
+from pytest_recbench.launch.machine import this_machine
+from pytest_recbench.rank.entry import RankEntry
+from pytest_recbench.report.outcome import BenchmarkOutcome
+
+Conclude = Callable[[pytest.Item, float | None], Conclusion]
+"""Runs a test on ranks, given the seconds that pytest-timeout allows it."""
+
+_PLUGIN_TIMEOUT = pytest.StashKey[float]()
+_REPLAY = pytest.StashKey[Replay]()
+
+
+@contextlib.contextmanager
+def supervising(
+    session: pytest.Session, specs: Mapping[pytest.Item, Spec], environment: Mapping[str, str]
+) -> Iterator[None]:
+    config = session.config
+    with contextlib.closing(start_crew(config, specs, environment)) as crew:
+        # Only now: the keeper's copies of the tests must stay as they are.
+        course = Course(config, specs, Launcher(crew))
+        config.pluginmanager.register(Supervisor(specs, course.conclude), "recbench-supervisor")
+        yield
+
+
+def start_crew(
+    config: pytest.Config, specs: Mapping[pytest.Item, Spec], environment: Mapping[str, str]
+) -> LocalCrew:
+    _preload(specs)
+    wants_gpus = config.stash[SETTINGS].device != "cpu" and any(
+        spec.device != "cpu" for spec in specs.values()
+    )
+    machine = functools.cache(lambda: this_machine(wants_gpus))
+    with contextlib.suppress(Exception):  # each test reports it, when it asks again
+        machine()  # now, before a test changes the environment or the affinity
+
+    @functools.cache
+    def folder() -> Path:
+        factory = getattr(config, "_tmp_path_factory", None)
+        factory = factory or pytest.TempPathFactory.from_config(config, _ispytest=True)
+        return factory.mktemp("recbench")
+
+    return LocalCrew(RankEntry(config, list(specs), environment), machine, folder)
+
+
+def _preload(specs: Mapping[pytest.Item, Spec]) -> None:
+    """Import once what every forked rank would otherwise import for itself."""
+    from pytest_recbench.torchrec.install import import_problem
+
+    functions = [item for item in specs if isinstance(item, pytest.Function)]
+    for fixture, module in (("sharded_module", "sharding"), ("vbkjt_batch", "batches")):
+        if any(uses_fixture(item, fixture) for item in functions) and not import_problem():
+            importlib.import_module(f"pytest_recbench.torchrec.{module}")
+
+
+class Supervisor:
+    def __init__(self, specs: Mapping[pytest.Item, Spec], conclude: Conclude) -> None:
+        self._specs = specs
+        self._conclude = conclude
+        for item in specs:
+            # Below pytest's protocol, so that marks, reruns and reporters work as for any test.
+            vars(item).update(
+                setup=functools.partial(self._set_up, item),
+                runtest=functools.partial(self._replay, item, "call"),
+                teardown=functools.partial(self._replay, item, "teardown"),
+            )
+
+    def _set_up(self, item: pytest.Item) -> None:
+        __tracebackhide__ = True
+        # The ranks run now, because only then can an error in their set-up be one here too.
+        started = time.perf_counter()
+        conclusion = self._conclude(item, item.stash.get(_PLUGIN_TIMEOUT, None))
+        item.stash[_REPLAY] = Replay(item, conclusion, time.perf_counter() - started)
+        self._replay(item, "setup")
+
+    def _replay(self, item: pytest.Item, when: str) -> None:
+        __tracebackhide__ = True
+        if _REPLAY in item.stash:
+            item.stash[_REPLAY].play(when)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item not in self._specs:
+            return report
+        outcome = None
+        if replay := item.stash.get(_REPLAY, None):
+            replay.amend(report, call)
+            outcome = replay.conclusion.outcome
+            if report.when == "teardown":
+                del item.stash[_REPLAY]
+        if self._specs[item].timed and (report.when == "call" or not report.passed):
+            if outcome is None:
+                status = "skipped" if report.skipped else "failed"
+                outcome = BenchmarkOutcome(item.nodeid, status).to_json()
+            setattr(report, REPORT_ATTRIBUTE, outcome)
+        return report
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """pytest-timeout's limit applies to each launch: a wait for a lease must not count."""
+        if item not in self._specs:
+            return None
+        if not settings.func_only:
+            item.stash[_PLUGIN_TIMEOUT] = settings.timeout
+        return True

@@ -1,0 +1,77 @@
+"""From launches to the entries that an update stores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_recbench.judge.baseline_format import Entry, Stored
+from pytest_recbench.metrics import METRICS, Metric
+from pytest_recbench.results import Measurement
+from pytest_recbench.stack.launches import by_metric, spread, typical
+
+
+def rounded(metric: Metric, figure: float) -> float:
+    if metric.kind == "timing" or figure != round(figure):
+        figure = float(f"{figure:.{4 if metric.kind == 'timing' else 6}g}")
+    return round(figure) if figure == round(figure) and abs(figure) < 1e15 else figure
+
+
+def plan_summary(plan: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Tables by placement, which takes a line or two in a baseline."""
+    summary: dict[str, list[str]] = {}
+    for table, placed in sorted(plan.items()):
+        ranks = ",".join(map(str, placed["ranks"]))
+        placement = f"{placed['sharding']}, {placed['kernel']}, ranks {ranks}"
+        summary.setdefault(placement, []).append(table)
+    return summary
+
+
+def recordable(launches: Sequence[Measurement]) -> list[Metric]:
+    first = launches[0]
+    slowed = any(launch.slowed_by for launch in launches)
+    return [
+        metric
+        for name, metric in first.definitions.items()
+        if name in first.result.metrics
+        and not (metric.kind == "timing" and slowed)
+        and not (metric.kind == "timing" and first.is_variant and metric not in first.custom)
+    ]
+
+
+def updated_entry(
+    launches: Sequence[Measurement], old: Entry | None, is_profile: bool
+) -> Entry | None:
+    """The entry for one of the two files, with all that people typed into the old one."""
+    first = launches[0]
+    measured = [
+        metric
+        for metric in recordable(launches)
+        if metric.belongs_to_profile(first.result.device) == is_profile
+    ]
+    if not measured:
+        return None
+    slowed = any(launch.slowed_by for launch in launches)
+    # On CUDA, memory shares a file with timings that a run under a tracer must leave alone.
+    keeps_timings = slowed and is_profile and old is not None and old.workload == first.workload
+    metrics = {}
+    for name, stored in (old or Entry()).metrics.items():
+        typed = Stored(tolerance=stored.tolerance, min=stored.min, max=stored.max)
+        if keeps_timings:
+            metrics[name] = stored
+        elif typed != Stored():
+            metrics[name] = replace(typed, better=stored.better)
+    all_figures = by_metric([launch.result.metrics for launch in launches])
+    for metric in measured:
+        figures = all_figures[metric.name]
+        noise = spread(figures)
+        metrics[metric.name] = replace(
+            metrics.get(metric.name, Stored()),
+            value=rounded(metric, typical(metric.name, figures)),
+            spread=None if noise is None else float(f"{noise:.2g}"),
+            launches=len(figures),
+            definition=metric.definition,
+            better=None if metric.name in METRICS else metric.better,
+        )
+    return Entry(metrics, plan_summary(first.result.plan), first.versions, first.workload)

@@ -1,0 +1,1 @@
+"""Stage 2: choose devices, start ranks, and watch them until they are gone."""

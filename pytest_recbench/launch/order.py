@@ -1,0 +1,35 @@
+"""What a rank is told when it starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RankOrder:
+    test: int  # its place among the session's distributed tests
+    start: str  # "fork" or "spawn"
+    hash_seed: str
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node: int
+    device: str
+    backend: str
+    visible_gpus: list[str]  # those of this rank's node, as CUDA_VISIBLE_DEVICES spells them
+    gpu_index: int
+    threads: int
+    cpus: list[int]  # empty: not pinned
+    store: str  # where the ranks meet: a file, or host:port/prefix
+    temp_path: str
+    shared_path: str
+    min_steps: int
+
+    @property
+    def device_environment(self) -> dict[str, str]:
+        """What libraries read once, when they load."""
+        environment = {"OMP_NUM_THREADS": str(self.threads)}
+        if self.device == "cuda":
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.visible_gpus)
+        return environment

@@ -1,0 +1,1 @@
+"""Stage 4: measure a step in each rank."""

@@ -1,0 +1,103 @@
+"""Counts the operators and collectives of a step, and notes the storages that it uses."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
+_NOT_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
+_WITHOUT_PAYLOAD = {"barrier", "monitored_barrier_", "recv_", "recv_any_source_", "irecv"}
+
+
+class Census(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operator_calls = 0
+        self.collective_calls = 0
+        self.collective_bytes = 0
+        self._seen: weakref.WeakValueDictionary[int, torch.UntypedStorage]
+        self._seen = weakref.WeakValueDictionary()
+
+    @staticmethod
+    def create() -> Census:
+        # Hiding from Dynamo imports it, which takes a second. Where it is not loaded, skip that.
+        return _CensusBesideDynamo() if "torch._dynamo" in sys.modules else Census()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise compiled code would run eagerly while we watch
+
+    def living_storages(self) -> Iterator[torch.UntypedStorage]:
+        yield from self._seen.values()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a subclass such as DTensor first turns into plain operators
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.namespace != "profiler":
+            self.operator_calls += 1
+        if func.namespace in _COLLECTIVE_NAMESPACES:
+            self._count_collective(func, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            for tensor in _tensors([args, list(kwargs.values()), result]):
+                for storage in storages_of(tensor):
+                    self._seen[id(storage)] = storage
+        return result
+
+    def _count_collective(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        name = func._schema.name.partition("::")[2]
+        if name in _NOT_COLLECTIVES:
+            return
+        self.collective_calls += 1
+        if name not in _WITHOUT_PAYLOAD:
+            names = (argument.name for argument in func._schema.arguments)
+            given = dict(zip(names, args, strict=False)) | kwargs
+            inputs = [value for key, value in given.items() if not key.startswith("out")]
+            self.collective_bytes += sum(map(_payload_bytes, _tensors(inputs)))
+
+
+class _CensusBesideDynamo(Census):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    __torch_dispatch__ = Census.__torch_dispatch__  # torch wraps what the class itself defines
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Those that hold real memory. A wrapper subclass has none: its inner tensors do."""
+    if tensor.layout == torch.sparse_coo:
+        return [part.untyped_storage() for part in (tensor._indices(), tensor._values())]
+    try:
+        storage = tensor.untyped_storage()
+        return [storage] if storage.device.type != "meta" and storage.data_ptr() else []
+    except RuntimeError:
+        return []
+
+
+def _payload_bytes(tensor: torch.Tensor) -> int:
+    parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+    return sum(part.numel() * part.element_size() for part in parts)
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)

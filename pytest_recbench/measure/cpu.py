@@ -1,0 +1,105 @@
+"""Measuring on CPU: the host's clock, and memory from live storages and allocator events."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+from pytest_recbench.clock import Clock
+from pytest_recbench.launch import linux
+from pytest_recbench.measure.census import storages_of
+from pytest_recbench.measure.device import Stopwatch
+
+
+class CpuDevice:
+    torch_device = torch.device("cpu")
+
+    def synchronize(self) -> None:
+        """CPU operators have finished when they return."""
+
+    def stopwatch(self, steps: int) -> Stopwatch:
+        stamps: list[int] = []
+        append, now = stamps.append, Clock.now_ns
+        return Stopwatch(
+            lambda: append(now()),
+            lambda: [end - start for start, end in itertools.pairwise(stamps)],
+        )
+
+    @contextlib.contextmanager
+    def prompt_frees(self) -> Iterator[None]:
+        """Gloo's thread wakes ours before it drops a collective's tensors, so peaks vary by a race.
+
+        On one core, with ours in a scheduling class that does not preempt on waking, Gloo's
+        thread always finishes first.
+        """
+        us = threading.get_native_id()
+        threads = [us, *(thread for thread, name in linux.threads().items() if "gloo" in name)]
+        with contextlib.ExitStack() as undo:
+            # Some sandboxes forbid these calls. The least of several steps then has to do.
+            with contextlib.suppress(OSError):
+                core = {min(os.sched_getaffinity(us))}
+                for thread in threads:
+                    undo.callback(_repin, thread, os.sched_getaffinity(thread))
+                    os.sched_setaffinity(thread, core)
+                if os.sched_getscheduler(us) == os.SCHED_OTHER:
+                    os.sched_setscheduler(us, os.SCHED_BATCH, os.sched_param(0))
+                    undo.callback(os.sched_setscheduler, us, os.SCHED_OTHER, os.sched_param(0))
+            yield
+
+    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
+        live = _live_bytes(used)
+        # The older profiler, because Kineto prints on every start and takes far longer to read.
+        torch.autograd._enable_profiler_legacy(
+            ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+        )
+        try:
+            run()
+            gc.collect()  # the profiler must see these frees, or it keeps their sizes for later
+        finally:
+            threads = torch.autograd._disable_profiler_legacy()
+        events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+        events = sorted(events, key=events[0].cpu_elapsed_us) if events else []
+        return live + max(itertools.accumulate((e.cpu_memory_usage() for e in events), initial=0))
+
+    def counters(self) -> dict[str, float]:
+        return {}
+
+    def figures(self, step_ns: list[int]) -> dict[str, float]:
+        return {}
+
+
+def _repin(thread: int, cpus: set[int]) -> None:
+    with contextlib.suppress(OSError):  # the thread has ended
+        os.sched_setaffinity(thread, cpus)
+
+
+def _live_bytes(used: Iterable[torch.UntypedStorage]) -> int:
+    """Tensors made since the test began, and older ones that the step uses.
+
+    Objects from before the test are frozen, and so not listed: other test files' globals must
+    not count.
+    """
+    storages = list(used)
+    with torch._C.DisableTorchFunction():
+        for thing in gc.get_objects():
+            if issubclass(type(thing), torch.Tensor):
+                storages += storages_of(thing)
+                if thing.is_leaf and thing.grad is not None:
+                    storages += storages_of(thing.grad)
+    spans = sorted(
+        (storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        for storage in storages
+        if storage.device.type == "cpu"
+    )
+    total = covered = 0
+    for start, end in spans:  # views from NumPy or DLPack overlap without sharing a storage
+        total += max(0, end - max(start, covered))
+        covered = max(covered, end)
+    return total

@@ -1,0 +1,34 @@
+"""All that differs between CPU and CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Stopwatch(NamedTuple):
+    mark: Callable[[], object]  # before the first step, and after each
+    read: Callable[[], list[int]]  # nanoseconds between marks, once the device has finished
+
+
+class Device(Protocol):
+    torch_device: torch.device
+
+    def synchronize(self) -> None: ...
+
+    def stopwatch(self, steps: int) -> Stopwatch: ...
+
+    def prompt_frees(self) -> AbstractContextManager[None]:
+        """While it lasts, a finished collective lets go of its tensors at once."""
+
+    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
+        """The most tensor memory held during `run`. `used` are storages that the step reads."""
+
+    def counters(self) -> dict[str, float]:
+        """Running totals, of which the rise over the timed steps is reported."""
+
+    def figures(self, step_ns: list[int]) -> dict[str, float]:
+        """What is reported for this rank at the end of the timing."""

@@ -1,0 +1,137 @@
+"""Runs the passes over one step, or over several in turns, and stacks what the ranks saw."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pytest_recbench.measure import conditions
+from pytest_recbench.measure.device import Device
+from pytest_recbench.measure.exact import exact_figures
+from pytest_recbench.measure.step import Step
+from pytest_recbench.measure.timing import Timer, time_in_turns
+from pytest_recbench.measure.workload import Workload
+from pytest_recbench.rank.peers import Peers
+from pytest_recbench.results import Measurement, RankSample
+from pytest_recbench.stack.ranks import drift, slowest_steps, stack_ranks
+
+_NOTABLE_DRIFT = 0.3
+_NOTABLE_UNSEEN_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Counts:
+    warmup: int | None
+    steps: int | None
+    min_steps: int
+    smoke: bool
+
+
+@dataclass(frozen=True)
+class Passes:
+    device: Device
+    peers: Peers
+    workload: Workload
+
+    def run(
+        self, steps: Mapping[str | None, Step], counts: Counts, memory: bool
+    ) -> list[Measurement]:
+        __tracebackhide__ = True
+        self.peers.agree(_topic(steps, counts))
+        notes = []
+        if memory and self.device.torch_device.type == "cpu" and torch.autograd._profiler_enabled():
+            memory = False
+            notes.append("Memory was not measured: that needs torch's profiler, which was in use.")
+        timers = {name: Timer(step, self.device, self.peers) for name, step in steps.items()}
+        exact: dict[str | None, dict[str, float]] = {name: {} for name in steps}
+        if not counts.smoke:
+            for name, step in steps.items():
+                exact[name] = exact_figures(step, self.device, self.peers, memory)
+            self.peers.announce("warming up")
+            for timer in timers.values():
+                timer.warm_up(counts.warmup)
+
+        self.peers.announce("timing")
+        compilations, counters = conditions.compilations(), self.device.counters()
+        time_in_turns(list(timers.values()), 1 if counts.smoke else counts.steps, counts.min_steps)
+        risen = {name: total - counters[name] for name, total in self.device.counters().items()}
+        if conditions.compilations() > compilations and not counts.smoke:
+            notes.append(
+                "torch.compile recompiled during the timed steps, and that time is in the "
+                "figures. TORCH_LOGS=recompiles shows why."
+            )
+        measurements = [
+            self._stack(name, steps[name], timer.sample(exact[name] | risen), notes)
+            for name, timer in timers.items()
+        ]
+        self.peers.announce("")
+        return measurements
+
+    def _stack(
+        self, name: str | None, step: Step, sample: RankSample, notes: list[str]
+    ) -> Measurement:
+        plan: dict[str, Any] = {}
+        if step.lazy.sharded_modules:
+            from pytest_recbench.torchrec.inspection import plan_of
+
+            plan = plan_of(step.lazy.sharded_modules.values())
+        known = [samples for samples in step.samples if samples is not None]
+        own = {
+            "sample": vars(sample),
+            "samples": statistics.fmean(known) if known == step.samples else None,
+            "tracer": conditions.tracer(),
+            "notes": notes,
+        }
+        ranks = self.peers.agree("the end of the measurement", own)
+        samples = [RankSample(**rank["sample"]) for rank in ranks]
+        result = stack_ranks(name, self.device.torch_device.type, samples)
+        all_notes = [note for rank in ranks for note in rank["notes"]] + _doubts(samples, step.cycle)
+        return Measurement(
+            replace(result, plan=plan),
+            self.workload.describe([rank["samples"] for rank in ranks]),
+            conditions.versions(uses_torchrec=bool(plan or self.workload.tables)),
+            slowed_by=next((rank["tracer"] for rank in ranks if rank["tracer"]), None),
+            notes=tuple(dict.fromkeys(all_notes)),
+        )
+
+
+def _topic(steps: Mapping[str | None, Step], counts: Counts) -> str:
+    """Names all that must be equal on the ranks, for their steps to pair up."""
+    described = []
+    for name, step in steps.items():
+        options = {
+            "warmup": counts.warmup,
+            "steps": counts.steps,
+            "min_steps": counts.min_steps if counts.min_steps > 1 else None,
+            "period": step.period if step.period > 1 else None,
+            "inputs": len(step.samples) if len(step.samples) > 1 else None,
+            "setup": "given" if step.setup else None,
+        }
+        given = ", ".join(f"{key}={value}" for key, value in options.items() if value is not None)
+        label = "the unnamed measurement" if name is None else f"the measurement {name!r}"
+        described.append(f"{label} ({given})" if given else label)
+    return " and ".join(described)
+
+
+def _doubts(samples: list[RankSample], cycle: int) -> list[str]:
+    doubts = []
+    change = drift(slowest_steps(samples), cycle)
+    if not 1 / (1 + _NOTABLE_DRIFT) <= 1 + change <= 1 + _NOTABLE_DRIFT:
+        doubts.append(
+            f"Step times drifted: the steps grew {'slower' if change > 0 else 'faster'} while "
+            "they were timed. Give a longer warmup=, or look for state that builds up."
+        )
+    if any(
+        "device_time_ms" in sample.figures
+        and sample.timed_ns - sum(sample.step_ns) > max(_NOTABLE_UNSEEN_SHARE * sample.timed_ns, 1e7)
+        for sample in samples
+    ):
+        doubts.append(
+            "The latencies miss work on other CUDA streams, though QPS includes it. End the step "
+            "with torch.cuda.current_stream().wait_stream(...)."
+        )
+    return doubts

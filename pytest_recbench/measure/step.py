@@ -1,0 +1,101 @@
+"""A step: the user's function, and the arguments and samples of each call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pytest_recbench import values
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.measure.lazy import LazyOutputs
+
+Samples = int | Callable[..., int] | None
+
+
+class Step:
+    def __init__(
+        self,
+        function: Callable[..., object],
+        args: tuple[Any, ...],
+        samples: Samples,
+        setup: Callable[[], object] | None,
+        inputs: Sequence[Any] | None,
+        period: int | None,
+    ) -> None:
+        if not callable(function):
+            raise RecbenchError(
+                f"the step must be a function or a module, not a {type(function).__name__}: "
+                "write recbench(model, batch), not recbench(model(batch))"
+            )
+        if not (setup is None or callable(setup)):
+            raise RecbenchError(f"setup must be a function, not {setup!r}")
+        if not (inputs is None or (isinstance(inputs, Sequence) and inputs)):
+            raise RecbenchError("inputs must be a list or a tuple with at least one item")
+        self.function = function
+        self.setup = setup
+        self.period = 1 if period is None else values.whole_number("period", period)
+        self.lazy = LazyOutputs()
+        self._calls = [args] if inputs is None else [(*args, item) for item in inputs]
+        self.samples = [_samples(samples, function, call) for call in self._calls]
+        self.cycle = math.lcm(self.period, len(self._calls))
+        self._position = 0
+
+    def take(self, count: int) -> tuple[list[tuple[Any, ...]], int | None]:
+        """The arguments of the next steps, and their samples in all."""
+        indices = [(self._position + step) % len(self._calls) for step in range(count)]
+        self._position += count
+        samples = None if None in self.samples else sum(self.samples[i] or 0 for i in indices)
+        return [self._calls[index] for index in indices], samples
+
+    def prepare(self) -> None:
+        if self.setup:
+            self.lazy.finish_step(self.setup())
+
+    def run(self) -> None:
+        """One untimed step, after `prepare`."""
+        __tracebackhide__ = True
+        (args,), _ = self.take(1)
+        self.lazy.finish_step(self.function(*args))
+
+
+def whole(steps: float, unit: int) -> int:
+    """Round up to whole units."""
+    return math.ceil(steps / unit) * unit
+
+
+def _samples(given: Samples, function: object, args: tuple[Any, ...]) -> int | None:
+    if given is not None:
+        return values.whole_number("samples", given(*args) if callable(given) else given, least=0)
+    if isinstance(function, functools.partial):
+        args = (*function.args, *function.keywords.values(), *args)
+    # A sparse batch says more than a tensor, which may as well be a weight.
+    sizes = sparse_batch_sizes(args) or {
+        leaf.shape[0] for leaf in _leaves(args) if isinstance(leaf, torch.Tensor) and leaf.dim()
+    }
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def sparse_batch_sizes(args: Sequence[Any]) -> set[int | None]:
+    if "torchrec" not in sys.modules:
+        return set()
+    from pytest_recbench.torchrec.inspection import batch_sizes
+
+    return batch_sizes(_leaves(args))
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    if dataclasses.is_dataclass(type(value)):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif issubclass(type(value), Mapping):
+        value = list(value.values())
+    if not issubclass(type(value), list | tuple):
+        yield value
+    elif depth < 4:
+        for item in value:
+            yield from _leaves(item, depth + 1)

@@ -1,0 +1,99 @@
+"""The entry point. Every pytest run loads it, so heavy imports wait until a test needs ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.hooks import marker
+from pytest_recbench.hooks.fixtures import multi_gpu, recbench, sharded_module, vbkjt_batch
+from pytest_recbench.hooks.options import SETTINGS, add_options, read_settings
+from pytest_recbench.hooks.reporter import Reporter
+
+__all__ = ["multi_gpu", "recbench", "sharded_module", "vbkjt_batch"]
+
+SPAWNED_RANK_PLUGIN = "recbench-spawned-rank"
+
+_FIRST_ENVIRONMENT = pytest.StashKey[dict[str, str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # A spawned rank runs the conftest files again, so it starts from what they started from.
+    early_config.stash[_FIRST_ENVIRONMENT] = dict(os.environ)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    marker.register_markers(config)
+    config.stash[SETTINGS] = read_settings(config)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporter(config), "recbench-reporter")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    try:
+        sizes = marker.marker_arguments(metafunc.definition).get("world_size")
+    except RecbenchError:
+        return  # pytest_make_collect_report reports it
+    if isinstance(sizes, list):
+        metafunc.fixturenames.append(marker.WORLD_SIZE_PARAMETER)
+        metafunc.parametrize(marker.WORLD_SIZE_PARAMETER, sizes, ids=lambda size: f"ws{size}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    try:
+        for node in report.result:
+            if isinstance(node, pytest.Item):
+                marker.spec_of(node)
+    except RecbenchError as error:
+        return pytest.CollectReport(report.nodeid, "failed", str(error), None)
+    if report.failed and any(name in report.longreprtext for name in ("torchrec", "fbgemm")):
+        from pytest_recbench.torchrec.install import import_problem
+
+        if problem := import_problem():
+            report.sections.append(("recbench: TorchRec does not import", problem))
+    return report
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    settings = config.stash[SETTINGS]
+    if not (settings.skip or settings.only):
+        return
+    benchmarks = {item: spec.timed for item, spec in _specs(items).items() if spec.timed}
+    if settings.only:
+        config.hook.pytest_deselected(items=[item for item in items if item not in benchmarks])
+        items[:] = benchmarks
+    else:
+        for item in benchmarks:
+            item.add_marker(pytest.mark.skip(reason="--recbench-skip was given"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    runs_nothing = config.option.collectonly or config.getoption("setuponly", False)
+    if runs_nothing or config.pluginmanager.has_plugin(SPAWNED_RANK_PLUGIN):
+        return (yield)
+    if not (specs := _specs(session.items)):
+        return (yield)
+    from pytest_recbench.hooks.supervisor import supervising
+
+    with supervising(session, specs, config.stash.get(_FIRST_ENVIRONMENT, dict(os.environ))):
+        return (yield)
+
+
+def _specs(items: list[pytest.Item]) -> dict[pytest.Item, marker.Spec]:
+    try:
+        return {item: spec for item in items if (spec := marker.spec_of(item))}
+    except RecbenchError as error:  # from a marker that a hook added after collection
+        raise pytest.UsageError(str(error)) from None

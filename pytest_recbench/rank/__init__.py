@@ -1,0 +1,1 @@
+"""Stage 3: life inside a rank process, around the user's test."""

@@ -1,0 +1,26 @@
+"""`--recbench-require`: a green run must mean that something was compared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_recbench.report.outcome import BenchmarkOutcome
+
+
+def unmet_requirements(outcomes: Sequence[BenchmarkOutcome], kinds: Sequence[str]) -> list[str]:
+    if not kinds:
+        return []
+    option = f"--recbench-require={','.join(kinds)}"
+    if not outcomes:
+        return [f"{option}: no benchmark ran"]
+    problems = []
+    for outcome in outcomes:
+        if not outcome.findings:
+            problems.append(f"{option}: {outcome.id} {outcome.status} with no figures")
+        for finding in outcome.findings:
+            problems += [
+                f"{option}: {finding.label(outcome.id)} had no {kind} comparison"
+                for kind in kinds
+                if not (finding.judgement.compared(kind) or kind in finding.recorded)
+            ]
+    return problems

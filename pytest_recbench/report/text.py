@@ -1,0 +1,20 @@
+"""Figures and users' text, made fit for a terminal."""
+
+from __future__ import annotations
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def signed_percent(share: float) -> str:
+    return f"{share:+,.0%}" if abs(share) >= 0.1 else f"{round(share, 3) + 0:+.1%}"
+
+
+def count(amount: int, singular: str, plural: str | None = None) -> str:
+    return f"{amount} {singular if amount == 1 else plural or singular + 's'}"
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a name cannot move the cursor or forge a line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

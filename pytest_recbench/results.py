@@ -1,0 +1,114 @@
+"""Frozen records of what was measured. They hold plain data, and cross processes as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_recbench.metrics import METRICS, RATIOS, Limit, Metric
+
+
+class _Figure:
+    """A metric as an attribute: None where it was not measured."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, figures: _Figures | None, owner: type) -> float | None:
+        return None if figures is None else figures.metrics.get(self._name)
+
+
+class _Figures:
+    metrics: Mapping[str, float]
+
+    qps = _Figure()
+    latency_p50_ms = _Figure()
+    latency_p90_ms = _Figure()
+    latency_p99_ms = _Figure()
+    memory_peak_mb = _Figure()
+    collective_calls = _Figure()
+    collective_mb = _Figure()
+    operator_calls = _Figure()
+
+    def __getitem__(self, metric: str) -> float:
+        return self.metrics[metric]
+
+
+@dataclass(frozen=True)
+class RankResult(_Figures):
+    """One rank's own figures."""
+
+    rank: int
+    metrics: Mapping[str, float]
+
+    host_rss_mb = _Figure()
+    cpu_time_ms = _Figure()
+    device_time_ms = _Figure()
+    memory_reserved_mb = _Figure()
+    allocator_retries = _Figure()
+
+
+@dataclass(frozen=True)
+class BenchmarkResult(_Figures):
+    """All ranks' figures from one launch, stacked. Every rank gets the same one.
+
+    A figure that was not measured is missing from `metrics`, and None as an attribute.
+    `plan` gives the sharding, kernel and ranks of each table that the step used.
+    """
+
+    name: str | None
+    device: str
+    world_size: int
+    steps: int
+    metrics: Mapping[str, float]
+    ranks: tuple[RankResult, ...]
+    plan: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    memory_total_mb = _Figure()
+    time_ratio = _Figure()
+    qps_ratio = _Figure()
+
+    @classmethod
+    def from_plain(cls, data: Mapping[str, Any]) -> BenchmarkResult:
+        return cls(**{**data, "ranks": tuple(RankResult(**rank) for rank in data["ranks"])})
+
+
+@dataclass(frozen=True)
+class RankSample:
+    """What one rank saw, before stacking."""
+
+    step_ns: tuple[int, ...]
+    timed_ns: int
+    samples: int | None  # over all timed steps
+    figures: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A result, with all else that the judge needs to know about it."""
+
+    result: BenchmarkResult
+    workload: Mapping[str, Any] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    limits: tuple[Limit, ...] = ()
+    custom: tuple[Metric, ...] = ()
+    is_variant: bool = False  # of `recbench.compare`: its timings are judged as ratios alone
+    anchors_limits: bool = False  # the first variant, where another has a limit on its ratio
+    slowed_by: str | None = None  # a tracer that makes the timings worthless
+    notes: tuple[str, ...] = ()
+
+    @property
+    def definitions(self) -> dict[str, Metric]:
+        return METRICS | RATIOS | {metric.name: metric for metric in self.custom}
+
+    @classmethod
+    def from_plain(cls, data: Mapping[str, Any]) -> Measurement:
+        """The inverse of `dataclasses.asdict` and a trip through JSON."""
+        rebuilt = {
+            "result": BenchmarkResult.from_plain(data["result"]),
+            "limits": tuple(Limit(*limit) for limit in data["limits"]),
+            "custom": tuple(Metric(*metric) for metric in data["custom"]),
+            "notes": tuple(data["notes"]),
+        }
+        return cls(**{**data, **rebuilt})

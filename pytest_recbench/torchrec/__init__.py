@@ -1,0 +1,1 @@
+"""Workloads for TorchRec. No other folder imports it."""
