@@ -17,6 +17,7 @@ __all__ = ["multi_gpu", "recbench", "sharded_module", "vbkjt_batch"]
 
 SPAWNED_RANK_PLUGIN = "recbench-spawned-rank"
 
+_INSIDE_JOB = "RECBENCH_INSIDE_JOB"  # a pytest that a test starts is no worker of torchrun's
 _FIRST_ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
 
@@ -78,17 +79,25 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.skip(reason="--recbench-skip was given"))
 
 
-@pytest.hookimpl(wrapper=True)
+# The innermost wrapper, so that forked ranks inherit what the others set up, such as live logs.
+@pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
     runs_nothing = config.option.collectonly or config.getoption("setuponly", False)
     if runs_nothing or config.pluginmanager.has_plugin(SPAWNED_RANK_PLUGIN):
         return (yield)
-    if not (specs := _specs(session.items)):
-        return (yield)
-    from pytest_recbench.hooks.supervisor import supervising
+    specs = _specs(session.items)
+    environment = config.stash.get(_FIRST_ENVIRONMENT, dict(os.environ))
+    if "TORCHELASTIC_RUN_ID" in os.environ and _INSIDE_JOB not in os.environ:
+        # Even with no test of ours: another worker may have collected some, and waits to hear.
+        from pytest_recbench.hooks.torchrun import supervising_in_job as supervising
 
-    with supervising(session, specs, config.stash.get(_FIRST_ENVIRONMENT, dict(os.environ))):
+        os.environ[_INSIDE_JOB] = environment[_INSIDE_JOB] = "1"
+    elif specs:
+        from pytest_recbench.hooks.supervisor import supervising
+    else:
+        return (yield)
+    with supervising(session, specs, environment):
         return (yield)
 
 

@@ -84,7 +84,9 @@ class Course:
         conclusion.outcome = outcome and outcome.to_json()
         return conclusion
 
-    def _request(self, item: pytest.Item, plugin_timeout: float | None) -> tuple[Request, list[str]]:
+    def _request(
+        self, item: pytest.Item, plugin_timeout: float | None
+    ) -> tuple[Request, list[str]]:
         spec, settings, crew = self._specs[item], self._settings, self._launcher.crew
         sites = crew.sites(spec.world_size)
         nodes = len({post.node for post in crew.posts(spec.world_size)})
@@ -93,6 +95,8 @@ class Course:
         timeout = spec.timeout or settings.timeout
         timeout = min(timeout, plugin_timeout) if plugin_timeout else timeout
         notes = [*placement.notes, *filter(None, [start_note])]
+        if placement.world_size != spec.world_size:
+            notes.append(f"Ran on all {placement.world_size} workers of the torchrun job.")
         return Request(self._numbers[item], placement, start, timeout, 1), notes
 
     def _gather(
@@ -106,7 +110,9 @@ class Course:
             settings.gate == "all",
             settings.max_launches,
         )
-        baselines = None if settings.smoke else self._store.load(request.placement.profile, item.path)
+        baselines = (
+            None if settings.smoke else self._store.load(request.placement.profile, item.path)
+        )
         if baselines:
             request = replace(request, min_steps=steps_needed(baselines.of_test(test), rules))
         count = 0
@@ -192,7 +198,9 @@ class Course:
             and (check.against == "limit" or not self._settings.update)
         ]
 
-    def _other_hardware(self, item: pytest.Item, profile: Profile, judgement: Judgement) -> list[str]:
+    def _other_hardware(
+        self, item: pytest.Item, profile: Profile, judgement: Judgement
+    ) -> list[str]:
         if not any(c.verdict == "new" and c.kind == "timing" for c in judgement.checks):
             return []
         key = entry_key(name_in_file(item), judgement.result.name)

@@ -43,7 +43,7 @@ class Reporter:
 
         outcomes = list(self._outcomes.values())
         self._problems = unmet_requirements(outcomes, settings.require)
-        if settings.json and not self._config.stash.get(JOB_FOLLOWER, False):
+        if settings.json and JOB_FOLLOWER not in self._config.stash:
             try:
                 write_results(settings.json, outcomes)
             except OSError as error:
@@ -55,7 +55,7 @@ class Reporter:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if self._outcomes or self._problems:
+        if (self._outcomes or self._problems) and JOB_FOLLOWER not in self._config.stash:
             from pytest_recbench.report.summary import write_summary
 
             write_summary(terminalreporter, list(self._outcomes.values()), self._problems)

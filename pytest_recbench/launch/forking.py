@@ -49,7 +49,9 @@ def obstacle() -> str | None:
         if ident != threading.get_ident() and not owners & _HARMLESS_THREAD_OWNERS:
             return f"the thread {names.get(ident, ident)!r} was started before the tests"
     for _ in range(10):  # a thread that was just joined stays listed for a moment
-        running = [name for name in linux.threads().values() if name not in _HARMLESS_NATIVE_THREADS]
+        running = [
+            name for name in linux.threads().values() if name not in _HARMLESS_NATIVE_THREADS
+        ]
         if len(running) <= len(frames):
             return None
         Clock.sleep(0.005)
@@ -71,6 +73,9 @@ class SharedState:
     def restore(self) -> None:
         random.setstate(self._random)
         for descriptor, offset in self._offsets.items():
-            with contextlib.suppress(OSError), Path(f"/proc/self/fd/{descriptor}").open("rb") as own:
+            with (
+                contextlib.suppress(OSError),
+                Path(f"/proc/self/fd/{descriptor}").open("rb") as own,
+            ):
                 os.lseek(own.fileno(), offset, os.SEEK_SET)
                 os.dup2(own.fileno(), descriptor, inheritable=os.get_inheritable(descriptor))

@@ -129,7 +129,7 @@ def _watch(links: list[Link], referee: Referee, launch: Launch, progress: Progre
         referee.now = Clock.monotonic()
         for link in links:
             for message in link.drain():
-                if message["kind"] == CLOSED:
+                if message["kind"] in (CLOSED, "lost"):
                     text = "the process that supervises a rank was killed, or lost its connection"
                     referee.troubles.append(Trouble("crashed", "call", text))
                     return
@@ -137,7 +137,7 @@ def _watch(links: list[Link], referee: Referee, launch: Launch, progress: Progre
                 referee.hear(message)
         referee.advance(Clock.monotonic())
         if not referee.debuggers:
-            progress(f"rank 0 {referee.ranks[0].describe()}")
+            progress(referee.ranks[0].doing)
 
 
 def _collect(message: Message, launch: Launch) -> None:

@@ -124,4 +124,6 @@ def seats(demand: Demand, cores: Sequence[tuple[int, ...]], gpus: Sequence[Gpu])
         ]
     else:
         cpus = [[] for _ in range(ranks)]
-    return [Seat(cpus[rank], gpus[rank % len(gpus)].token if gpus else None) for rank in range(ranks)]
+    return [
+        Seat(cpus[rank], gpus[rank % len(gpus)].token if gpus else None) for rank in range(ranks)
+    ]

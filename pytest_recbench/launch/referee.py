@@ -61,10 +61,12 @@ class RankState:
             return "has finished the test"
         if self.is_stuck:
             return "waits in a collective"
-        doing = {"start": "starting", "call": "the test's body"}.get(self.phase, self.phase)
-        return f"is {'' if self.phase == 'start' else 'in '}{doing}" + (
-            f" ({self.activity})" if self.activity else ""
-        )
+        return f"is {self.doing}"
+
+    @property
+    def doing(self) -> str:
+        doing = {"start": "starting", "call": "in the test's body", "done": "finishing"}
+        return self.activity or doing.get(self.phase, f"in {self.phase}")
 
 
 @dataclass
@@ -124,14 +126,16 @@ class Referee:
         elif kind == "debugged" or rank.is_gone or rank.phase == "done":
             self._free_terminal(number)
         self._settle_agreement()
-        self.is_over = all(other.phase == "done" or other.is_gone for other in self.ranks)
+        self.is_over |= all(other.phase == "done" or other.is_gone for other in self.ranks)
 
     def advance(self, now: float) -> None:
         self.now = now
         if self.debuggers or self.is_over:
             return
         if self._trouble_at is not None:
-            in_body = any(not rank.is_gone and _before(rank.phase, "teardown") for rank in self.ranks)
+            in_body = any(
+                not rank.is_gone and _before(rank.phase, "teardown") for rank in self.ranks
+            )
             # A rank that waits for a living peer in its teardown may wait for ever.
             patience = _GRACE_SECONDS if in_body else _TEARDOWN_SECONDS
             self.is_over = now >= min(self._trouble_at + patience, self._deadline)
@@ -168,9 +172,7 @@ class Referee:
             how += ", which the kernel sends when memory runs out," * (-code == signal.SIGKILL)
         where = {"start": "while starting", "call": "in the test's body"}
         text = f"rank {number} {how} {where.get(rank.phase, f'in {rank.phase}')}"
-        # An abort can be the backend's answer to a peer that has already gone wrong.
-        follows = -code == signal.SIGABRT and any(not t.is_consequence for t in self.troubles)
-        self._add(Trouble("crashed", "call", text, number, is_consequence=follows))
+        self._add(Trouble("crashed", "call", text, number))
 
     def _on_peek(self, rank: RankState, stack: str, cpu_seconds: float) -> None:
         tops = re.findall(r"most recent call first\):\n(.*)", stack)
@@ -205,7 +207,7 @@ class Referee:
             if not self.troubles:
                 text = "The ranks disagree: all must take the same measurements, in the same order."
                 self._add(Trouble("mismatch", "call", f"{text}\n{self.describe()}"))
-                self.is_over = any(rank.is_stuck for rank in others)
+                self.is_over |= any(rank.is_stuck for rank in others)
             self._tell(list(waiting), {"kind": "abandon"})
         elif not others:
             values = [rank.value for rank in self.ranks]

@@ -57,12 +57,17 @@ class CpuDevice:
         live = _live_bytes(used)
         # The older profiler, because Kineto prints on every start and takes far longer to read.
         torch.autograd._enable_profiler_legacy(
-            ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+            ProfilerConfig(
+                ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+            )
         )
+        # Allocations alone: with an event for each operator too, this pass takes ten times as long.
+        torch.autograd._enable_record_function(False)
         try:
             run()
             gc.collect()  # the profiler must see these frees, or it keeps their sizes for later
         finally:
+            torch.autograd._enable_record_function(True)
             threads = torch.autograd._disable_profiler_legacy()
         events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
         events = sorted(events, key=events[0].cpu_elapsed_us) if events else []

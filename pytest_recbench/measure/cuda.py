@@ -45,7 +45,9 @@ class CudaDevice:
         return torch.cuda.max_memory_allocated(self.torch_device)
 
     def counters(self) -> dict[str, float]:
-        return {"allocator_retries": torch.cuda.memory_stats(self.torch_device)["num_alloc_retries"]}
+        return {
+            "allocator_retries": torch.cuda.memory_stats(self.torch_device)["num_alloc_retries"]
+        }
 
     def figures(self, step_ns: list[int]) -> dict[str, float]:
         return {

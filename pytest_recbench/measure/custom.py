@@ -53,7 +53,9 @@ def gather_figure(
     figures, weights = map(list, zip(*peers.agree(topic, own), strict=True))
     if reduction == "mean" and not any(weights):
         raise RecbenchError(f"the weight of {name!r} is zero on every rank, so it has no mean")
-    reduced = values.finite_number(f"the metric {name!r}", reduce_ranks(reduction, figures, weights))
+    reduced = values.finite_number(
+        f"the metric {name!r}", reduce_ranks(reduction, figures, weights)
+    )
     return CustomFigure(Metric(name, kind, better, share), reduced, figures, tuple(limits))
 
 

@@ -19,7 +19,7 @@ _MEMORY_ROUNDS = 3
 
 def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dict[str, float]:
     __tracebackhide__ = True
-    peers.announce("first steps")
+    peers.announce("running the first steps")
     for _ in range(whole(_FIRST_STEPS, step.cycle)):
         with step.lazy.watching():  # anew each time, for a step that imports TorchRec itself
             step.prepare()

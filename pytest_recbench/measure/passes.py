@@ -89,7 +89,9 @@ class Passes:
         ranks = self.peers.agree("the end of the measurement", own)
         samples = [RankSample(**rank["sample"]) for rank in ranks]
         result = stack_ranks(name, self.device.torch_device.type, samples)
-        all_notes = [note for rank in ranks for note in rank["notes"]] + _doubts(samples, step.cycle)
+        all_notes = [note for rank in ranks for note in rank["notes"]] + _doubts(
+            samples, step.cycle
+        )
         return Measurement(
             replace(result, plan=plan),
             self.workload.describe([rank["samples"] for rank in ranks]),
@@ -127,7 +129,8 @@ def _doubts(samples: list[RankSample], cycle: int) -> list[str]:
         )
     if any(
         "device_time_ms" in sample.figures
-        and sample.timed_ns - sum(sample.step_ns) > max(_NOTABLE_UNSEEN_SHARE * sample.timed_ns, 1e7)
+        and sample.timed_ns - sum(sample.step_ns)
+        > max(_NOTABLE_UNSEEN_SHARE * sample.timed_ns, 1e7)
         for sample in samples
     ):
         doubts.append(

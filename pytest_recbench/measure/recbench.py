@@ -117,7 +117,10 @@ class Recbench:
         measured = self._measure(to_run, warmup, steps, common, False)
         results = {}
         for label, measurement in zip(labels, measured, strict=True):
-            metrics = {**measurement.result.metrics, **ratios(measurement.result, measured[0].result)}
+            metrics = {
+                **measurement.result.metrics,
+                **ratios(measurement.result, measured[0].result),
+            }
             results[label] = replace(measurement.result, metrics=metrics)
             self._measurements.append(
                 replace(
@@ -244,7 +247,9 @@ class Recbench:
     def _limits(self, given: Limits | None) -> tuple[Limit, ...]:
         given = {} if given is None else given
         example = 'limits must look like {"qps": {"min": 1e5}}'
-        if not isinstance(given, Mapping) or not all(isinstance(b, Mapping) for b in given.values()):
+        if not isinstance(given, Mapping) or not all(
+            isinstance(b, Mapping) for b in given.values()
+        ):
             raise RecbenchError(f"{example}, not {given!r}")
         limits = [limit for limit in self._spec.limits if limit.metric not in given]
         for metric, bounds in given.items():

@@ -18,6 +18,12 @@ from pytest_recbench.measure.lazy import LazyOutputs
 Samples = int | Callable[..., int] | None
 
 
+class Feed:
+    """A step that cycles through batches of its own, and so knows its samples and its period."""
+
+    samples: list[int | None]
+
+
 class Step:
     def __init__(
         self,
@@ -43,6 +49,10 @@ class Step:
         self.lazy = LazyOutputs()
         self._calls = [args] if inputs is None else [(*args, item) for item in inputs]
         self.samples = [_samples(samples, function, call) for call in self._calls]
+        if isinstance(function, Feed) and samples is None and inputs is None:
+            self.samples = function.samples
+            self._calls *= len(self.samples)
+            self.period = math.lcm(self.period, len(self.samples))
         self.cycle = math.lcm(self.period, len(self._calls))
         self._position = 0
 
@@ -74,6 +84,10 @@ def _samples(given: Samples, function: object, args: tuple[Any, ...]) -> int | N
         return values.whole_number("samples", given(*args) if callable(given) else given, least=0)
     if isinstance(function, functools.partial):
         args = (*function.args, *function.keywords.values(), *args)
+    return samples_shown(args)
+
+
+def samples_shown(args: Sequence[Any]) -> int | None:
     # A sparse batch says more than a tensor, which may as well be a weight.
     sizes = sparse_batch_sizes(args) or {
         leaf.shape[0] for leaf in _leaves(args) if isinstance(leaf, torch.Tensor) and leaf.dim()

@@ -78,5 +78,9 @@ class RankEntry:
             os.execve(
                 sys.executable,
                 [sys.executable, *flags, "-c", _BOOTSTRAP, str(file.fileno()), *self._path],
-                {**self._environment, **order.device_environment, "PYTHONHASHSEED": order.hash_seed},
+                {
+                    **self._environment,
+                    **order.device_environment,
+                    "PYTHONHASHSEED": order.hash_seed,
+                },
             )

@@ -66,7 +66,9 @@ class _SpawnedRank:
         self._item: pytest.Item | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, Any]:
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config
+    ) -> Generator[None, Any, Any]:
         # pytest-cov starts this early, and would erase the data of the real run.
         early_config.known_args_namespace.cov_append = True
         return (yield)

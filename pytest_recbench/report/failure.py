@@ -9,7 +9,11 @@ from pytest_recbench.metrics import RATIOS
 from pytest_recbench.report.outcome import BenchmarkOutcome, Finding
 from pytest_recbench.report.text import count, number, printable, signed_percent
 
-_RANK_FIGURE = {"memory_total_mb": "memory_peak_mb", "time_ratio": "latency_p50_ms", "qps_ratio": "qps"}
+_RANK_FIGURE = {
+    "memory_total_mb": "memory_peak_mb",
+    "time_ratio": "latency_p50_ms",
+    "qps_ratio": "qps",
+}
 
 INCONCLUSIVE_ADVICE = (
     "The launches disagree too much to tell. Run on a quieter machine, raise "
@@ -76,7 +80,9 @@ def _explain(check: Check, finding: Finding) -> list[str]:
         why = f"tolerance {check.tolerance * 100:g}%, {why}"
         if abs(check.bound - check.baseline) > abs(check.baseline) * check.tolerance * 1.000001:
             why += f"; never under {number(abs(check.bound - check.baseline))} MB"
-    rows["allowed"] = f"at {'most' if check.side == 'max' else 'least'} {number(check.bound)} ({why})"
+    rows["allowed"] = (
+        f"at {'most' if check.side == 'max' else 'least'} {number(check.bound)} ({why})"
+    )
     figure = _RANK_FIGURE.get(check.metric, check.metric)
     unit = f" ({figure})" if check.metric in RATIOS else ""
     for rank in finding.judgement.result.ranks:

@@ -1,1 +1,40 @@
-"""Workloads for TorchRec. No other folder imports it."""
+"""Workloads for TorchRec. No other folder imports it.
+
+Beside the fixtures, these functions spare a test from knowing TorchRec's private parts.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_recbench.torchrec.inspection import sharding_plan
+    from pytest_recbench.torchrec.pipelines import pipeline_step
+    from pytest_recbench.torchrec.resharding import reshard
+    from pytest_recbench.torchrec.zch import fill_zch, record_zch_rates, zch_collection
+
+__all__ = [
+    "fill_zch",
+    "pipeline_step",
+    "record_zch_rates",
+    "reshard",
+    "sharding_plan",
+    "zch_collection",
+]
+
+# Loaded on first use, so that install.py can explain a TorchRec that does not import.
+_LAZY_EXPORTS = {
+    "sharding_plan": "inspection",
+    "pipeline_step": "pipelines",
+    "reshard": "resharding",
+    "fill_zch": "zch",
+    "record_zch_rates": "zch",
+    "zch_collection": "zch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY_EXPORTS[name]}"), name)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torchrec import KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
 
 from pytest_recbench import values
 from pytest_recbench.errors import RecbenchError
@@ -115,6 +116,17 @@ class BatchFactory:
             weights=None if weights is None else weights[positions],
             lengths=lengths.to(batch.lengths().dtype),
         )
+
+    def with_dense(self, batch: Any, dense_features: int = 13, *, seed: int = 0) -> Any:
+        """A TorchRec `Batch` for whole models: `batch`, seeded dense features, and 0/1 labels."""
+        width = values.whole_number("dense_features", dense_features)
+        size = samples_in(batch)
+        if size is None:
+            raise RecbenchError("a variable batch without inverse indices has no batch size")
+        generator = self._generator("dense", values.whole_number("seed", seed, least=0))
+        dense = torch.rand(size, width, generator=generator, device="cpu")
+        labels = torch.randint(2, (size,), generator=generator, device="cpu")
+        return Batch(dense.to(batch.device()), batch, labels.to(batch.device()))
 
     def _generator(self, purpose: str, seed: int) -> torch.Generator:
         digest = hashlib.sha256(f"{purpose} {seed} {self._rank}".encode()).digest()

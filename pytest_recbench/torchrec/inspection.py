@@ -38,7 +38,7 @@ def tables_of(source: Any) -> list[Any]:
     if isinstance(source, nn.Module):
         found = {
             (config.name, config.num_embeddings, *config.feature_names): config
-            for module in source.modules()
+            for module in all_modules(source)
             for config in _own_tables(module)
         }
         if not found:
@@ -48,6 +48,13 @@ def tables_of(source: Any) -> list[Any]:
     if not tables or not all(isinstance(table, BaseEmbeddingConfig) for table in tables):
         raise RecbenchError(f"tables must be a list of table configs or a module, not {source!r}")
     return tables
+
+
+def all_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Unlike `module.modules()`, also those inside sharded modules."""
+    yield module
+    for child in module.children():
+        yield from all_modules(child)
 
 
 def _own_tables(module: nn.Module) -> list[Any]:
@@ -64,6 +71,11 @@ def sharded_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]
         return
     for name, child in module.named_children():
         yield from sharded_parts(child, f"{path}.{name}" if path else name)
+
+
+def sharding_plan(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """The sharding, kernel and ranks of each table of a sharded model, as they are now."""
+    return plan_of(part for _, part in sharded_parts(model))
 
 
 def plan_of(sharded_modules: Iterable[Any]) -> dict[str, dict[str, Any]]:

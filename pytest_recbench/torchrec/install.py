@@ -22,7 +22,9 @@ def import_problem() -> str | None:
 def advice(error: str, installed: dict[str, str]) -> str:
     # FBGEMM 1.N is built for torch 2.(N+5).
     is_2_14 = installed.get("torch", "").startswith("2.14.")
-    torch, fbgemm, torchrec = ("2.14.1", "1.9.0", "1.9.2") if is_2_14 else ("2.13.0", "1.8.0", "1.8.0")
+    torch, fbgemm, torchrec = (
+        ("2.14.1", "1.9.0", "1.9.2") if is_2_14 else ("2.13.0", "1.8.0", "1.8.0")
+    )
     found = ", ".join(f"{name} {version}" for name, version in installed.items())
     return f"""\
 This test needs TorchRec, which does not import: {error}

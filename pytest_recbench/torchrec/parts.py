@@ -10,9 +10,12 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.quant import embedding_modules as quant_modules
 
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.torchrec.inspection import tables_of
+
+QUANTIZED_COLLECTIONS = (quant_modules.EmbeddingBagCollection, quant_modules.EmbeddingCollection)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,15 @@ class Part:
     @property
     def manages_collisions(self) -> bool:
         return isinstance(self.module, BaseManagedCollisionEmbeddingCollection)
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.module, QUANTIZED_COLLECTIONS)
+
+    @property
+    def hashing_modules(self) -> dict[str, Any]:
+        collection = getattr(self.module, "_managed_collision_collection", None)
+        return dict(collection._managed_collision_modules) if collection else {}
 
     @property
     def is_sequence(self) -> bool:

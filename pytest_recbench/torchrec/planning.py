@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -152,11 +153,16 @@ class Planning:
                     sharding_types=kinds,
                     # The planner pairs dense with data_parallel alone. `plan` sets it afterwards.
                     compute_kernels=None if kernel in (None, "dense") else [kernel],
-                    min_partition=self._column_width(config) if sharding in COLUMN_SHARDINGS else None,
+                    min_partition=self._column_width(config)
+                    if sharding in COLUMN_SHARDINGS
+                    else None,
                 )
-        planner = EmbeddingShardingPlanner(
-            topology=self._topology(), constraints=constraints, stats=NoopEmbeddingStats()
-        )
+        with warnings.catch_warnings():
+            # TorchRec warns about its own default, which the user has no part in.
+            warnings.filterwarnings("ignore", "HeuristicalStorageReservation")
+            planner = EmbeddingShardingPlanner(
+                topology=self._topology(), constraints=constraints, stats=NoopEmbeddingStats()
+            )
         # The planner cannot place managed collisions on CPU. It sees their plain tables instead.
         managed = [part for part in self.parts if part.manages_collisions]
         kinds = [kind for each in constraints.values() for kind in each.sharding_types]
@@ -167,8 +173,14 @@ class Planning:
         return made
 
     def _free_choice(self, part: Part, kernel: str | None, needs_fused: bool) -> list[str]:
-        offered = [kind for kind in part.sharder.sharding_types(self._device) if kind != "grid_shard"]
-        if needs_fused or kernel not in (None, "dense") or (part.is_sequence and self._device == "cpu"):
+        offered = [
+            kind for kind in part.sharder.sharding_types(self._device) if kind != "grid_shard"
+        ]
+        if (
+            needs_fused
+            or kernel not in (None, "dense")
+            or (part.is_sequence and self._device == "cpu")
+        ):
             return [kind for kind in offered if kind != "data_parallel"]
         return offered
 
@@ -186,7 +198,9 @@ class Planning:
 
     def _run(self, planner: Any, kinds: Sequence[str], without: Sequence[Any] = ()) -> Any:
         sharders = [
-            workarounds.offering(sharder, kinds) for sharder in self.sharders if sharder not in without
+            workarounds.offering(sharder, kinds)
+            for sharder in self.sharders
+            if sharder not in without
         ]
         # On every rank: `collective_plan` would raise on rank 0 alone, and leave the rest waiting.
         return planner.plan(self.module, sharders)

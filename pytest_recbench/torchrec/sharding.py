@@ -12,12 +12,15 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingEnv
 
+from pytest_recbench import values
 from pytest_recbench.rank.context import RankContext
-from pytest_recbench.torchrec import workarounds
+from pytest_recbench.torchrec import optimizers, workarounds
+from pytest_recbench.torchrec.batch_guard import BatchGuard
 from pytest_recbench.torchrec.inspection import sharded_parts
+from pytest_recbench.torchrec.jit import JITS, apply_jit
 from pytest_recbench.torchrec.parts import Part, shardable_parts
 from pytest_recbench.torchrec.planning import Planning
-from pytest_recbench.torchrec.support import BatchGuard
+from pytest_recbench.torchrec.quantized import for_inference, inference_sharders, is_quantized
 
 
 class ShardedModuleFactory:
@@ -33,38 +36,53 @@ class ShardedModuleFactory:
         plan: Any = None,
         planner: Any = None,
         sharders: Sequence[Any] | None = None,
+        optimizer: Any = None,
+        jit: str | None = None,
     ) -> Any:
         """Shard `module` over the ranks, in place, as a `DistributedModelParallel`.
 
         `sharding` and `kernel` are names, TorchRec's enums, or mappings by table; None lets the
-        planner choose. What was asked for is what runs, or UnsupportedError says what to use
-        instead. Real weights are kept.
+        planner choose. `plan` or `planner` may decide instead. `optimizer` is the tables' fused
+        optimizer, such as `("adagrad", {"lr": 0.1})`. `jit` is "script" or "compile", for the
+        dense parts. `kernel="quant"` gives int8 inference. Real weights are kept.
+
+        What was asked for is what runs, or UnsupportedError says what to use instead.
         """
         __tracebackhide__ = True
         context, place = self._context, self._context.place
         context.recbench.warn_if_set_up_is_timed("sharded_module")
-        sharders = get_default_sharders() if sharders is None else list(sharders)
+        workarounds.guard_against_known_faults()
+        if jit is not None:
+            values.one_of("jit", jit, JITS)
+        fused = optimizers.fused_parameters(optimizer)
+        sharders = None if sharders is None else list(sharders)
+        env = ShardingEnv.from_process_group(place.group)
+        is_inference = getattr(kernel, "value", kernel) == "quant" or is_quantized(module)
+        if is_inference:
+            module, sharders = for_inference(module, place), inference_sharders(sharders)
+            env = ShardingEnv.from_local(place.world_size, 0)
+        sharders = get_default_sharders() if sharders is None else sharders
         parts = shardable_parts(module, sharders)
-        made = Planning(module, parts, sharders, place).plan(sharding, kernel, plan, planner, False)
+        planning = Planning(module, parts, sharders, place)
+        made = planning.plan(sharding, kernel, plan, planner, needs_fused=fused is not None)
         context.peers.agree(f"sharded_module, with the plan {_fingerprint(made)}")
-        weights = {part.path: _real_weights(part) for part in parts}
+        weights = [_real_weights(part) for part in parts]
         # Ranks draw different amounts for their shards, and their generators must stay in step.
-        with torch.random.fork_rng([place.device] if place.device.type == "cuda" else []):
+        own_seeds = torch.random.fork_rng([place.device] if place.device.type == "cuda" else [])
+        with optimizers.attached(fused, parts, made), own_seeds:
+            guards = [BatchGuard(part, made, place, context.peers) for part in parts]
             model = DistributedModelParallel(
-                module,
-                env=ShardingEnv.from_process_group(place.group),
-                device=place.device,
-                plan=made,
-                sharders=sharders,
-                init_data_parallel=False,
+                module, env, place.device, made, sharders, init_data_parallel=False
             )
         sharded = dict(sharded_parts(model.module))
-        for part in parts:
-            workarounds.load_weights(sharded[part.path], weights[part.path])
-            guard = BatchGuard(part, made.plan[part.path], None, place.device.type, context.peers)
+        for part, own_weights, guard in zip(parts, weights, guards, strict=True):
+            workarounds.load_weights(sharded[part.path], own_weights)
             guard.guard(sharded[part.path])
             context.workload.add_tables(part.tables.values())
-        workarounds.refuse_uneven_backward_on_gloo()
+        if jit is not None:
+            apply_jit(model.module, jit)
+        if is_inference:
+            return model.to(place.device).eval()
         model.init_data_parallel()
         return model
 

@@ -5,14 +5,20 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec.distributed import comm_ops
+from torch.distributed._shard.sharded_tensor import ShardedTensorBase
+from torchrec.distributed import comm_ops, global_settings
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.train_pipeline import EvalPipelineSparseDist, TrainPipelineBase
+from torchrec.distributed.train_pipeline import utils as pipeline_utils
+from torchrec.distributed.train_pipeline.runtime_forwards import BaseForward
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ShardedModule
+from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS
 
 from pytest_recbench.errors import UnsupportedError
 
@@ -29,7 +35,7 @@ def watching_sharded_modules(unwaited: dict[int, Any], modules: dict[int, Any]) 
     1.8, 1.9: a forward returns before its last collective has finished, and a second `wait()`
     raises a bare AssertionError. So waiting is made repeatable, and left to the end of the step.
     """
-    _patch_lazy_outputs()
+    _patch_sharded_calls()
     _Watch.unwaited, _Watch.modules = unwaited, modules
     try:
         yield
@@ -39,7 +45,7 @@ def watching_sharded_modules(unwaited: dict[int, Any], modules: dict[int, Any]) 
 
 
 @functools.cache
-def _patch_lazy_outputs() -> None:
+def _patch_sharded_calls() -> None:
     def wait_once(self: Any) -> Any:
         if self._result is None:
             self._result = Awaitable.wait(self)
@@ -49,6 +55,8 @@ def _patch_lazy_outputs() -> None:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        if isinstance(self.forward, BaseForward):
+            _refuse_call_beside_pipeline()
         output = super(ShardedModule, self).__call__(*args, **kwargs)
         if _Watch.unwaited is not None and _Watch.modules is not None:
             _Watch.modules[id(self)] = self
@@ -84,11 +92,15 @@ def preferring_fused(sharder: Any) -> Any:
 
 @torch.no_grad()
 def load_weights(sharded: Any, weights: Mapping[str, torch.Tensor]) -> None:
-    """1.8, 1.9: sharding a module whose weights are on the CPU draws new ones."""
+    """1.8, 1.9: sharding draws new weights for a module on the CPU, and zeros for an int8 one."""
     state = sharded.state_dict()
     for key, source in weights.items():
         target = state[key]
-        if not isinstance(target, ShardedTensor):
+        if isinstance(target, list):  # each column shard of an int8 table has all scales and biases
+            for copy_of_it in target:
+                copy_of_it.copy_(source)
+            continue
+        if not isinstance(target, ShardedTensorBase):
             target.copy_(source)
             continue
         for shard in target.local_shards():
@@ -96,8 +108,102 @@ def load_weights(sharded: Any, weights: Mapping[str, torch.Tensor]) -> None:
             shard.tensor.copy_(source[tuple(slice(start, start + size) for start, size in spans)])
 
 
+def split_scale_and_bias(collection: Any) -> None:
+    """1.8, 1.9: with scales and biases inside its rows, an int8 table is sharded too wide."""
+    tables = getattr(collection, "embedding_bags", None) or collection.embeddings
+    for kernel in collection._emb_modules:
+        names = (spec[0] for spec in kernel.embedding_specs)
+        for name, parts in zip(
+            names, kernel.split_embedding_weights_with_scale_bias(2), strict=True
+        ):
+            for key, part in zip(("weight", "weight_qscale", "weight_qbias"), parts, strict=True):
+                tables[name].register_buffer(key, part)
+    setattr(collection, MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, True)
+    # quantize_inference_model lists the kernels as children, whose buffers no shard has.
+    collection._modules.pop("tbes", None)
+
+
+def keep_inference_on(device: torch.device) -> None:
+    """1.8, 1.9: sharded inference moves its inputs to CUDA unless this global says otherwise."""
+    if device.type == "cpu":
+        global_settings.set_propogate_device(True)
+
+
+def move_shards(model: Any, path: str, sharded: Any, delta: Any) -> None:
+    """1.8, 1.9: `model.reshard` fails on a model with no dense parameter, or a bare collection."""
+    sharded.update_shards(delta, model._env, model.device)
+    model._optim = model._init_optim(model.module)
+    model.plan.plan[path] = sharded.module_sharding_plan
+
+
+def guard_against_known_faults() -> None:
+    """Patch TorchRec in this rank, so that using it directly cannot give a wrong number either."""
+    _patch_sharded_calls()
+    _refuse_uneven_backward_on_gloo()
+    _permute_features_after_resharding()
+    _mend_pipelines()
+
+
 @functools.cache
-def refuse_uneven_backward_on_gloo() -> None:
+def _permute_features_after_resharding() -> None:
+    """1.8, 1.9: features that were in order before a move stay unpermuted, and outputs are wrong."""
+    update_shards = ShardedEmbeddingBagCollection.update_shards
+
+    def update_and_permute(self: Any, *args: Any, **kwargs: Any) -> None:
+        update_shards(self, *args, **kwargs)
+        self._has_features_permute = True
+
+    ShardedEmbeddingBagCollection.update_shards = update_and_permute
+
+
+APPLY_JIT_REFUSAL = (
+    "a pipeline's apply_jit=True scripts a copy of the model, and then runs the original eagerly. "
+    'Use sharded_module(..., jit="script").'
+)
+
+
+@functools.cache
+def _mend_pipelines() -> None:
+    """1.8, 1.9: `apply_jit` does nothing, and two pipelines run no step on a second iterator."""
+
+    def refuse(*_: Any) -> None:
+        raise UnsupportedError(APPLY_JIT_REFUSAL)
+
+    pipeline_utils._jit_modules = refuse
+    for kind in (TrainPipelineBase, EvalPipelineSparseDist):
+        kind.progress = _resetting_when_drained(kind.progress)
+
+
+def _resetting_when_drained(progress: Any) -> Any:
+    def reset_and_progress(self: Any, dataloader_iter: Any) -> Any:
+        __tracebackhide__ = True
+        if vars(self).get("_recbench_drained", dataloader_iter) is not dataloader_iter:
+            del self._recbench_drained
+            self.reset()
+        try:
+            return progress(self, dataloader_iter)
+        except StopIteration:
+            self._recbench_drained = dataloader_iter
+            raise
+
+    return reset_and_progress
+
+
+def _refuse_call_beside_pipeline() -> None:
+    """1.8, 1.9: a pipelined module ignores its argument, and uses the pipeline's next batch."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "progress" or "train_pipeline" in frame.f_code.co_filename:
+            return
+        frame = frame.f_back
+    raise UnsupportedError(
+        "this model is attached to a train pipeline, and would run the pipeline's next batch in "
+        "place of yours. Call detach() on the pipeline first."
+    )
+
+
+@functools.cache
+def _refuse_uneven_backward_on_gloo() -> None:
     """1.8, 1.9: a row-wise backward gathers tensors of different sizes, which Gloo cannot do."""
     backward = comm_ops.ReduceScatterV_Wait.backward
 

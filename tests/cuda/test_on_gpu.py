@@ -1,0 +1,99 @@
+"""The CUDA side on a real GPU, in plain torch, so that it runs where TorchRec is missing."""
+
+import pytest
+import torch
+
+GPUS = torch.cuda.device_count()
+
+pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
+
+TESTS = """
+MB = 2**20
+
+pytestmark = perf_benchmark(world_size=setting("RANKS", 1), device="cuda")
+
+def test_place(recbench, multi_gpu):
+    assert multi_gpu.backend == dist.get_backend() == setting("BACKEND", "nccl")
+    assert torch.cuda.current_device() == multi_gpu.device.index
+    data = torch.ones(MB // 4, device=multi_gpu.device)
+    dist.all_reduce(data)
+    assert data[0].item() == multi_gpu.world_size
+    recbench(dist.all_reduce, data.zero_())
+
+def test_queued_work(recbench, record_property):
+    cycles = 20_000_000 * setting("FACTOR", 1)
+    recbench(torch.cuda._sleep, cycles, samples=100)
+    started = time.perf_counter()
+    for _ in range(10):
+        torch.cuda._sleep(cycles)
+    torch.cuda.synchronize()
+    record_property("step_ms", (time.perf_counter() - started) * 100)
+
+def test_memory(recbench, multi_gpu):
+    size = 64 * MB * (multi_gpu.rank + 1) * setting("FACTOR", 1)
+    torch.empty(8 * size, dtype=torch.uint8, device=multi_gpu.device)
+    held = torch.ones(size // 2, dtype=torch.uint8, device=multi_gpu.device)
+    recbench(held.clone)
+"""
+
+FAULT = """
+@pytest.mark.multi_gpu(world_size=setting("RANKS", 1), device="cuda")
+def test_raises(multi_gpu):
+    if multi_gpu.rank == 0:
+        raise ValueError("the real cause")
+    dist.barrier()
+"""
+
+LAYOUTS = {
+    "one-rank-on-nccl": (GPUS >= 1, [], {"RANKS": 1}),
+    "two-ranks-on-nccl": (GPUS >= 2, [], {"RANKS": 2}),
+    "two-ranks-sharing": (GPUS == 1, ["--recbench-share-gpus"], {"RANKS": 2, "BACKEND": "gloo"}),
+    "forked": (GPUS >= 1, ["--recbench-start=fork"], {"RANKS": 1}),
+}
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def run(request, new_project):
+    fits, args, env = LAYOUTS[request.param]
+    if not fits:
+        pytest.skip(f"not for {GPUS} GPUs")
+    run = new_project().tests(TESTS + FAULT).run(*args, device="cuda", **env)
+    run.ranks, run.is_shared = env["RANKS"], "BACKEND" in env
+    return run
+
+
+def test_ranks_get_their_gpu_and_their_collectives_are_counted(run):
+    run.check("test_place", "passed")
+    found = run.benchmark("test_place")
+    assert found["profile"].startswith("cuda-gloo-" if run.is_shared else "cuda-nccl-")
+    assert found["metrics"]["collective_calls"] == found["metrics"]["collective_mb"] == run.ranks
+    assert {"device_time_ms", "memory_reserved_mb", "allocator_retries"} <= set(found["ranks"][0])
+
+
+def test_work_that_is_only_queued_is_in_the_timing(run):
+    # Queueing alone would be a thousand times quicker.
+    step_ms = float(run.check("test_queued_work", "passed").properties["step_ms"])
+    metrics = run.benchmark("test_queued_work")["metrics"]
+    assert metrics["latency_p50_ms"] == pytest.approx(step_ms, rel=0.6)
+    assert metrics["qps"] == pytest.approx(run.ranks * 100_000 / step_ms, rel=0.6)
+
+
+def test_memory_is_the_steps_peak_not_the_set_ups(run):
+    metrics = run.benchmark("test_memory")["metrics"]
+    assert metrics["memory_peak_mb"] == pytest.approx(64 * run.ranks, rel=0.02)
+    assert metrics["memory_total_mb"] == pytest.approx((64, 192)[run.ranks - 1], rel=0.02)
+
+
+def test_a_rank_that_raises_ends_the_launch(run):
+    assert run.check("test_raises", "failed", "[rank 0] ValueError: the real cause").seconds < 60
+
+
+def test_record_pass_and_fail(project):
+    chosen = ("-k", "queued or memory")
+    project.tests(TESTS).record(*chosen, device="cuda").succeeded()
+    (timings,) = project.path.glob("baselines/cuda-nccl-*/test_it.json")
+    assert "memory_peak_mb" in timings.read_text()
+    project.run(*chosen, "--recbench-tolerance=50%", device="cuda").succeeded()
+    worse = project.run(*chosen, device="cuda", FACTOR=4)
+    worse.check("test_queued_work", "failed", "latency_p50_ms regressed")
+    worse.check("test_memory", "failed", "memory_peak_mb regressed")

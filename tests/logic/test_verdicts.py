@@ -1,0 +1,174 @@
+"""Verdicts and recording, as pure functions."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from pytest_recbench.judge.baseline_format import BaselineFile, Entry, Stored, parse, render
+from pytest_recbench.judge.evidence import weigh
+from pytest_recbench.judge.recording import updated_entry
+from pytest_recbench.judge.store import Baseline
+from pytest_recbench.judge.verdicts import Rules, judge, steps_needed
+from pytest_recbench.metrics import METRICS, Limit
+from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
+
+RULES = Rules({}, {}, {}, gate_timings=True, max_launches=8)
+P50 = "latency_p50_ms"
+
+
+def launch(device="cpu", **metrics):
+    result = BenchmarkResult(None, device, 1, 100, metrics, (RankResult(0, metrics),))
+    return Measurement(result, {"world_size": 1}, {"torch": "2.13.0"})
+
+
+def recorded(*launches):
+    """Through the file format, so that rounding counts."""
+    entries = [updated_entry(launches, None, is_profile) for is_profile in (False, True)]
+    stored = [e and parse(render(BaselineFile({"t": e})).encode()).benchmarks["t"] for e in entries]
+    return Baseline(launches[0].result.device, *stored)
+
+
+def settle(figures, baseline, metric=P50, rules=RULES):
+    """Take launches as the plugin does, and return the verdict and how many it took."""
+    launches = []
+    for figure in figures:
+        launches.append(launch(**{metric: figure}))
+        judgement = judge(launches, baseline, rules)
+        if all(check.settled for check in judgement.checks) or len(launches) == rules.max_launches:
+            return judgement.verdict, len(launches)
+    raise AssertionError("it wants more launches")
+
+
+@pytest.mark.parametrize(
+    ("figures", "expected"),
+    [
+        ([10.9], ("pass", 1)),
+        ([40, 10, 10], ("pass", 3)),
+        ([40] * 3, ("regressed", 3)),
+        ([12] * 5, ("regressed", 5)),
+        ([40, 10, 40, 40], ("regressed", 4)),
+        ([14, 10, 14, 14, 10, 14, 10, 14], ("inconclusive", 8)),
+        ([2] * 3, ("improved", 3)),
+        ([5, 10, 10], ("pass", 3)),
+    ],
+)
+def test_timings_are_judged_over_launches(figures, expected):
+    assert settle(figures, recorded(launch(latency_p50_ms=10))) == expected
+
+
+def test_a_noisy_baseline_needs_a_larger_slowdown():
+    noisy = recorded(*(launch(latency_p50_ms=ms) for ms in (8, 9, 10, 11, 12)))
+    assert settle([12.5] * 8, noisy) == ("inconclusive", 8)
+    assert settle([16] * 8, noisy)[0] == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("metric", "before", "after", "verdict"),
+    [
+        ("memory_peak_mb", 1000, 1019, "pass"),
+        ("memory_peak_mb", 1000, 1021, "regressed"),
+        ("memory_peak_mb", 10, 10.9, "pass"),
+        ("memory_peak_mb", 10, 11.1, "regressed"),
+        ("collective_calls", 0, 1, "regressed"),
+        ("collective_calls", 10**7, 10**7 + 1, "regressed"),
+        ("collective_calls", 10, 9, "improved"),
+        ("qps", 1000, 901, "pass"),
+        ("qps", 1000, 899, "regressed"),
+        ("operator_calls", 10, 1000, None),
+        ("latency_p99_ms", 10, 1000, None),
+    ],
+)
+def test_default_tolerances(metric, before, after, verdict):
+    assert settle([after] * 8, recorded(launch(**{metric: before})), metric)[0] == verdict
+
+
+def test_tolerance_comes_from_command_line_file_marker_ini_default():
+    def tolerance(command_line, file, marker, ini):
+        entry = Entry({P50: Stored(10, tolerance=file)})
+        rules = Rules(command_line, marker, ini, True, 8)
+        (check,) = judge([launch(latency_p50_ms=10)], Baseline("cpu", None, entry), rules).checks
+        return check.tolerance
+
+    sources = [{"*": 0.5}, "40%", {P50: 0.3}, {"*": 0.2}]
+    found = []
+    for index, nothing in enumerate([{}, None, {}, {}]):
+        found.append(tolerance(*sources))
+        sources[index] = nothing
+    assert [*found, tolerance(*sources)] == [0.5, 0.4, 0.3, 0.2, 0.1]
+
+
+def test_one_tolerance_covers_timings_but_not_memory():
+    baseline, rules = recorded(launch(memory_peak_mb=100)), replace(RULES, ini_tolerance={"*": 0.9})
+    assert settle([150] * 2, baseline, "memory_peak_mb", rules)[0] == "regressed"
+
+
+def test_naming_a_percentile_gates_it_and_asks_for_its_steps():
+    rules = replace(RULES, marker_tolerance={"latency_p99_ms": 0.1})
+    baseline = recorded(launch(latency_p99_ms=10))
+    assert settle([40] * 3, baseline, "latency_p99_ms", rules)[0] == "regressed"
+    typed = Baseline("cpu", None, Entry({"latency_p90_ms": Stored(max=5)}))
+    assert [steps_needed([], rules), steps_needed([typed], RULES), steps_needed([], RULES)] == [
+        100,
+        20,
+        1,
+    ]
+
+
+def test_a_limit_typed_into_the_file_holds_and_is_no_comparison():
+    baseline = Baseline("cpu", Entry({"memory_peak_mb": Stored(max=5)}))
+    judgement = judge([launch(memory_peak_mb=6)] * 2, baseline, RULES)
+    assert judgement.breaks_a_limit
+    assert not judgement.compared("exact")
+
+
+def test_another_definition_is_a_change_and_another_library_version_is_not():
+    baseline = recorded(launch(memory_peak_mb=100))
+    upgraded = replace(launch(memory_peak_mb=200), versions={"torch": "3.0"})
+    judgement = judge([upgraded] * 2, baseline, RULES)
+    assert (judgement.verdict, judgement.context) == (
+        "regressed",
+        ("torch was 2.13.0, and is now 3.0",),
+    )
+    older = Baseline("cpu", Entry({"memory_peak_mb": Stored(100, definition=7)}))
+    assert judge([upgraded], older, RULES).verdict == "changed"
+
+
+def test_slowed_timings_are_not_judged():
+    slowed = replace(
+        launch(latency_p50_ms=99), slowed_by="coverage", limits=(Limit(P50, "max", 1, ""),)
+    )
+    assert judge([slowed], recorded(launch(latency_p50_ms=10)), RULES).checks == ()
+
+
+def test_cuda_memory_belongs_to_the_profile_and_a_traced_update_keeps_the_timings_beside_it():
+    baseline = recorded(launch("cuda", memory_peak_mb=1, collective_calls=2, qps=3))
+    assert set(baseline.portable.metrics) == {"collective_calls"}
+    traced = replace(launch("cuda", memory_peak_mb=5, qps=1), slowed_by="coverage")
+    entry = updated_entry([traced], baseline.of_profile, is_profile=True)
+    assert {name: each.value for name, each in entry.metrics.items()} == {
+        "memory_peak_mb": 5,
+        "qps": 3,
+    }
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_what_was_just_recorded_passes_at_once(seed):
+    rng = random.Random(seed)
+    same = launch(**{name: 10 ** rng.uniform(-6, 9) for name in METRICS})
+    judgement = judge([same], recorded(same, same), RULES)
+    assert {(check.verdict, check.settled) for check in judgement.checks} == {("pass", True)}
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_slowing_every_launch_never_weakens_the_finding(seed):
+    rng = random.Random(seed)
+    figures = [rng.lognormvariate(0, 0.3) for _ in range(rng.randint(1, 8))]
+    noise = rng.uniform(0, 0.3)
+    order = ["within", "unsure", "beyond"]
+    findings = [
+        order.index(weigh(METRICS[P50], [f * factor for f in figures], "max", 1.1, noise, 8))
+        for factor in (0.1, 1, 1.3, 2, 4, 50)
+    ]
+    assert findings == sorted(findings)
+    assert (findings[0], findings[-1]) == (0, 2 if len(figures) >= 3 else 1)

@@ -1,0 +1,115 @@
+"""`recbench.compare` and `recbench.record`, on a fake clock."""
+
+import pytest
+
+TESTS = """
+from fake_clock import tick
+
+pytestmark = perf_benchmark(warmup=0, steps=12, samples=10)
+
+def test_ratio(recbench):
+    order = []
+    def variant(name, milliseconds):
+        return lambda: (order.append(name), tick(milliseconds))
+    results = recbench.compare(
+        {"plain": variant("plain", 20), "new": variant("new", setting("NEW_MS", 22))},
+        max_ratio={"new": 1.25},
+    )
+    assert results["new"].time_ratio == pytest.approx(setting("NEW_MS", 22) / 20)
+    assert results["new"].memory_peak_mb is None
+    turns = sum(a != b for a, b in zip(order[-24:], order[-23:]))
+    assert turns >= 3
+
+def test_qps_ratio(recbench):
+    recbench.compare(
+        {"small": tick, "large": tick},
+        10,
+        samples={"small": 10, "large": setting("LARGE", 20)},
+        min_qps_ratio=1.5,
+        name="batch",
+    )
+
+def test_unknown_variant(recbench):
+    recbench.compare({"plain": int, "zch": int}, max_ratio={"zhc": 2})
+
+def test_own_metrics(recbench, multi_gpu):
+    rank = multi_gpu.rank
+    assert recbench.record("misses", torch.tensor(rank + 1), better="lower", reduce="sum") == 3
+    recbench(tick, 10)
+    recbench.record("hit_rate", (0.2, setting("HITS", 1.0))[rank], weight=(1, 3)[rank])
+    recbench.record("floor", setting("HITS", 1.0) + rank, reduce="min", min=0.9, tolerance="90%")
+
+def test_only_own_metrics(recbench):
+    recbench.record("loss", -2.0, better="lower", kind="timing")
+
+def test_nan(recbench):
+    recbench.record("rate", float("nan"))
+
+def test_built_in_name(recbench):
+    recbench.record("qps", 1)
+"""
+GOOD = ("-k", "ratio or own")
+
+
+@pytest.fixture(scope="module")
+def project(new_project):
+    return new_project().tests(TESTS)
+
+
+@pytest.fixture(scope="module")
+def first(project):
+    return project.run()
+
+
+@pytest.fixture(scope="module")
+def worse(project, first):
+    project.record(*GOOD).succeeded()
+    return project.run(*GOOD, NEW_MS=60, LARGE=12, HITS=0.2)
+
+
+def test_variants_pass_with_no_baseline(first):
+    first.check("test_ratio", "passed")
+    assert [first.benchmark("test_ratio", name)["verdict"] for name in ("plain", "new")] == [
+        "pass"
+    ] * 2
+    assert first.benchmark("test_qps_ratio", "batch/large")["metrics"][
+        "qps_ratio"
+    ] == pytest.approx(2)
+    assert "time_ratio 1.1" in first.output
+
+
+def test_broken_ratios_fail_after_fresh_launches(worse):
+    worse.check(
+        "test_ratio", "failed", "time_ratio breaks its limit", "(launches: 3; 3; 3)", "1.25"
+    )
+    worse.check("test_qps_ratio", "failed", "qps_ratio breaks its limit", "against 'small'")
+
+
+def test_variants_store_counts_but_no_timings(project, worse):
+    assert "collective_calls" in project.baseline("exact")["test_ratio#new"]["metrics"]
+    assert "test_ratio#new" not in project.baseline("timing")
+
+
+def test_own_metrics_are_reduced_over_ranks(first):
+    found = first.benchmark("test_own_metrics")
+    assert [found["metrics"][name] for name in ("misses", "hit_rate", "floor")] == [3, 0.8, 1]
+    assert [rank["hit_rate"] for rank in found["ranks"]] == [0.2, 1.0]
+
+
+def test_own_metrics_are_gated(project, worse):
+    case = worse.check("test_own_metrics", "failed", "hit_rate regressed (-75%)", "floor breaks")
+    assert "floor regressed" not in case.text
+    assert worse.benchmark("test_only_own_metrics")["verdict"] == "pass"
+    assert project.baseline("timing")["test_only_own_metrics"]["metrics"]["loss"]["value"] == -2
+
+
+@pytest.mark.parametrize(
+    ("test", "phrase"),
+    [
+        ("test_unknown_variant", "Did you mean 'zch'?"),
+        ("test_nan", "must be a finite number, not nan"),
+        ("test_built_in_name", "built-in"),
+    ],
+)
+def test_misuse_is_named(first, test, phrase):
+    first.check(test, "failed", phrase)

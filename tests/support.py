@@ -1,0 +1,190 @@
+"""Real pytest runs in a scratch project, and what they left behind."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+RUN_SECONDS = 240
+
+# Steps call tick(ms), and no other time passes.
+FAKE_CLOCK = """
+from pytest_recbench.clock import Clock
+
+_now = [0]
+Clock.now_ns = lambda: _now[0]
+
+def tick(milliseconds):
+    _now[0] += round(milliseconds * 1e6)
+"""
+
+HEADER = """
+import os, signal, sys, time
+from pathlib import Path
+import pytest, torch, torch.distributed as dist
+from pytest_recbench import perf_benchmark
+
+def setting(name, default):
+    return type(default)(os.environ.get(name, default))
+"""
+
+# Installed for the tests that ask for them. Each would slow or shuffle every other run.
+_OTHER_PLUGINS = ("randomly", "benchmark", "pytest_cov", "rerunfailures", "timeout", "xdist")
+
+
+@dataclass
+class Case:
+    outcome: str
+    text: str
+    seconds: float
+    properties: dict
+
+
+class Run:
+    def __init__(self, process, folder):
+        self.process = process
+        self._folder = folder
+
+    def wait(self):
+        try:
+            self.code = self.process.wait(RUN_SECONDS)
+        finally:
+            self.process.kill()
+        return self
+
+    @property
+    def output(self):
+        return (self._folder / "output").read_text(errors="replace")
+
+    @property
+    def results(self):
+        return json.loads((self._folder / "results.json").read_text(), parse_constant=_refuse)
+
+    def benchmark(self, test, name=None):
+        found = [
+            each
+            for each in self.results["benchmarks"]
+            if each["id"].endswith(f"::{test}") and each["name"] == name
+        ]
+        assert len(found) == 1, self.output
+        return found[0]
+
+    @property
+    def cases(self):
+        assert (self._folder / "junit.xml").exists(), self.output
+        cases = {}
+        for case in ElementTree.parse(self._folder / "junit.xml").iter("testcase"):
+            ending = next((e for e in case if e.tag in ("failure", "error", "skipped")), None)
+            outcome, text = "passed", ""
+            if ending is not None:
+                outcome = {"failure": "failed"}.get(ending.tag, ending.tag)
+                outcome = "xfailed" if ending.get("type") == "pytest.xfail" else outcome
+                text = f"{ending.get('message')}\n{ending.text or ''}"
+            properties = {each.get("name"): each.get("value") for each in case.iter("property")}
+            cases[case.get("name")] = Case(outcome, text, float(case.get("time")), properties)
+        return cases
+
+    def check(self, test, outcome, *phrases):
+        """The test ended this way, with all these phrases in its report."""
+        assert test in self.cases, self.output
+        case = self.cases[test]
+        assert case.outcome == outcome, case.text or self.output
+        for phrase in phrases:
+            assert phrase in case.text
+        return case
+
+    def succeeded(self):
+        assert self.code == 0, self.output
+        return self
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        self._runs = 0
+        self.write("pytest.ini", "[pytest]\n")
+        self.write("fake_clock.py", FAKE_CLOCK)
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def tests(self, source, name="test_it.py"):
+        self.write(name, HEADER + textwrap.dedent(source))
+        return self
+
+    def start(self, *args, plugins=(), launcher=(), device="cpu", stdin=subprocess.DEVNULL, **env):
+        self._runs += 1
+        folder = self.path.parent / f"run{self._runs}"
+        folder.mkdir()
+        command = [sys.executable, *launcher, "-m", "pytest", "-p", "no:cacheprovider"]
+        if "cacheprovider" in plugins:
+            del command[-2:]
+        command += [f"-pno:{name}" for name in _OTHER_PLUGINS if name not in plugins]
+        command += [f"--junitxml={folder}/junit.xml", f"--recbench-json={folder}/results.json"]
+        command += [f"--recbench-device={device}"] if device else []
+        environment = {
+            **os.environ,
+            "COLUMNS": "200",
+            "TMPDIR": str(folder),
+            "RECBENCH_TEST_PROJECT": str(self.path),
+            **{name: str(value) for name, value in env.items()},
+        }
+        environment.pop("PYTEST_ADDOPTS", None)
+        with (folder / "output").open("w") as output:
+            process = subprocess.Popen(
+                [*command, *args],
+                cwd=self.path,
+                env=environment,
+                stdin=stdin,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        return Run(process, folder)
+
+    def run(self, *args, **options):
+        return self.start(*args, **options).wait()
+
+    def record(self, *args, launches=2, **options):
+        update = ("--benchmark-update-baselines", f"--recbench-record-launches={launches}")
+        return self.run(*update, *args, **options)
+
+    def baseline_path(self, kind, name="test_it.json"):
+        (path,) = self.path.glob(
+            f"baselines/{'cpu-gloo' if kind == 'exact' else 'cpu-gloo-*'}/{name}"
+        )
+        return path
+
+    def baseline(self, kind, name="test_it.json"):
+        return json.loads(self.baseline_path(kind, name).read_text())["benchmarks"]
+
+    def processes(self):
+        """The living processes that runs in this project have started."""
+        mark = f"RECBENCH_TEST_PROJECT={self.path}\0".encode()
+        found = []
+        for environ in Path("/proc").glob("[0-9]*/environ"):
+            try:
+                if mark in environ.read_bytes():
+                    found.append(int(environ.parent.name))
+            except OSError:
+                continue
+        return found
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
