@@ -81,7 +81,7 @@ class Course:
             ending = Ending("failed", "call", f"recbench: {error}")
         conclusion = Conclusion.of_launch(evidence.last)
         conclusion.ending = conclusion.ending or ending
-        conclusion.outcome = outcome and outcome.to_json()
+        conclusion.outcome = outcome.to_json() if outcome else None
         return conclusion
 
     def _request(

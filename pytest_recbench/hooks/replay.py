@@ -22,7 +22,6 @@ class Replay:
         self._seconds = seconds
 
     def play(self, when: str) -> None:
-        __tracebackhide__ = True
         item, ending = self._item, self.conclusion.ending
         is_last = when == "teardown"
         stops_here = ending is not None and ending.when == when

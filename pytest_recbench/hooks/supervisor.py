@@ -86,7 +86,6 @@ class Supervisor:
             )
 
     def _set_up(self, item: pytest.Item) -> None:
-        __tracebackhide__ = True
         # The ranks run now, because only then can an error in their set-up be one here too.
         started = time.perf_counter()
         conclusion = self._conclude(item, item.stash.get(_PLUGIN_TIMEOUT, None))
@@ -94,7 +93,6 @@ class Supervisor:
         self._replay(item, "setup")
 
     def _replay(self, item: pytest.Item, when: str) -> None:
-        __tracebackhide__ = True
         if _REPLAY in item.stash:
             item.stash[_REPLAY].play(when)
 

@@ -152,15 +152,16 @@ class _Worker:
     def _follow(self, number: int) -> Conclusion:
         leader = self._job.links[0]
         leader.send("at", test=number)
-        message = serve_leader(leader, self._local) if leader.is_open else {"kind": CLOSED}
-        if message["kind"] == CLOSED:
+        message = serve_leader(leader, self._local) if leader.is_open else None
+        if message is None or message["kind"] == CLOSED:
             return _failure(_absence([0]))
         data = message["conclusion"]
         return Conclusion(**{**data, "ending": data["ending"] and Ending(**data["ending"])})
 
     def _gather_at(self, number: float, what: str) -> dict[int, Message]:
         """Wait until each worker is at this test or past it, and return those that are at it."""
-        progress, present = Progress(self._config, what), {}
+        progress = Progress(self._config, what)
+        present: dict[int, Message] = {}
         for rank, link in self._job.links.items():
             while True:
                 message = self._ahead.pop(rank, None) or link.receive(_TICK_SECONDS)

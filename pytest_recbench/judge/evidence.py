@@ -18,6 +18,7 @@ _NOISY_LAUNCHES = 5
 _GROSS_LAUNCHES = 3
 _GROSS_FACTOR = 2.0
 _MEMORY_LAUNCHES = 2
+_LAUNCHES_PER_LUCKY_ONE = 6
 _SPREADS_OF_MARGIN = 2.0
 
 
@@ -46,9 +47,9 @@ def weigh(
         return "beyond" if has(_MEMORY_LAUNCHES if metric.is_memory else 1) else "unsure"
 
     best_first = sorted(figures, reverse=side == "min")
-    # One launch in four may be lucky. Only the better half shows the noise that matters here:
-    # a very slow launch is no argument against a slowdown.
-    witness = best_first[len(figures) // 4]
+    witness = best_first[len(figures) // _LAUNCHES_PER_LUCKY_ONE]
+    # Only the better half shows the noise that matters: a very slow launch is no argument
+    # against a slowdown.
     noise = max(recorded_spread, spread(best_first[: len(figures) // 2 + 1]) or 0.0)
     margin = 1 + _SPREADS_OF_MARGIN * noise
     if has(_NOISY_LAUNCHES) and is_beyond(witness, margin):

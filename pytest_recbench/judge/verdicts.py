@@ -269,11 +269,12 @@ def _by_table(summary: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    def shown(value: Any) -> str:
+    def shown(members: Mapping[str, Any], key: str) -> str:
+        value = members.get(key, "absent")
         return "; ".join(map(str, value)) if isinstance(value, list) else str(value)
 
     return [
-        f"{key} was {shown(before.get(key, 'absent'))}, and is now {shown(after.get(key, 'absent'))}"
+        f"{key} was {shown(before, key)}, and is now {shown(after, key)}"
         for key in sorted({*before, *after})
         if before.get(key) != after.get(key)
     ]

@@ -170,6 +170,6 @@ def _tidy(orders: list[RankOrder]) -> None:
     """Remove what is ours. Files that the test made stay for as long as pytest keeps its own."""
     folder = Path(orders[0].shared_path).parent
     (folder / "store").unlink(missing_ok=True)
-    for path in (*(order.temp_path for order in orders), orders[0].shared_path, folder):
+    for path in (*(order.temp_path for order in orders), orders[0].shared_path, str(folder)):
         with contextlib.suppress(OSError):
             Path(path).rmdir()

@@ -23,9 +23,16 @@ _IDLE_CPU_SECONDS = 0.1
 
 PEER_GONE = "another rank has left the test"
 _CONSEQUENCE = re.compile(
-    rf"{PEER_GONE}|Connection (closed|reset) by (remote )?peer|Broken pipe|Connection refused"
-    r"|Socket closed|Pair is not connected|gloo/transport|connectFullMesh|ncclRemoteError"
+    # Only the backends' wordings: a connection error of the user's own is a cause.
+    rf"{PEER_GONE}|Connection closed by (remote )?peer|Read error \[|writev \[|Socket closed"
+    r"|Pair is not connected|connectFullMesh|ncclRemoteError|remote process exited"
+    r"|gloo/transport.*(Connection reset|Connection refused|Broken pipe)"
 )
+
+
+def is_consequence(error: str) -> bool:
+    """Whether this is what a rank sees when a peer has gone."""
+    return bool(_CONSEQUENCE.search(error))
 
 
 @dataclass(frozen=True)
@@ -110,7 +117,7 @@ class Referee:
             rank.activity = message["text"]
         elif kind == "trouble":
             outcome, text = message["outcome"], message["text"]
-            follows = outcome == "failed" and bool(_CONSEQUENCE.search(text))
+            follows = outcome == "failed" and is_consequence(text)
             self._add(Trouble(outcome, message["when"], text, number, message["report"], follows))
         elif kind == "agree":
             rank.topic, rank.value = message["topic"], message["value"]

@@ -19,7 +19,7 @@ class Census(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operator_calls = 0
         self.collective_calls = 0
         self.collective_bytes = 0
@@ -43,9 +43,9 @@ class Census(TorchDispatchMode):
         yield from self._seen.values()
 
     def __torch_dispatch__(
-        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+        self, func: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor first turns into plain operators
         kwargs = kwargs or {}
         result = func(*args, **kwargs)

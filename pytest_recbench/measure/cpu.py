@@ -8,6 +8,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
@@ -68,7 +69,7 @@ class CpuDevice:
             gc.collect()  # the profiler must see these frees, or it keeps their sizes for later
         finally:
             torch.autograd._enable_record_function(True)
-            threads = torch.autograd._disable_profiler_legacy()
+            threads: Any = torch.autograd._disable_profiler_legacy()
         events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
         events = sorted(events, key=events[0].cpu_elapsed_us) if events else []
         return live + max(itertools.accumulate((e.cpu_memory_usage() for e in events), initial=0))

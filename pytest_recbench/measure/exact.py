@@ -18,7 +18,6 @@ _MEMORY_ROUNDS = 3
 
 
 def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dict[str, float]:
-    __tracebackhide__ = True
     peers.announce("running the first steps")
     for _ in range(whole(_FIRST_STEPS, step.cycle)):
         with step.lazy.watching():  # anew each time, for a step that imports TorchRec itself
@@ -30,12 +29,10 @@ def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dic
     census = Census.create()
 
     def counted_step() -> None:
-        __tracebackhide__ = True
         with census:
             step.run()
 
     def peak_of(run: Callable[[], None]) -> int:
-        __tracebackhide__ = True
         step.prepare()
         with collector_paused():
             peers.line_up()

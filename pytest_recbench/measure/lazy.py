@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -71,7 +70,6 @@ class LazyOutputs:
         return None
 
 
-@functools.cache
 def _is_awaitable(kind: type) -> bool:
     """By name, so that neither TorchRec nor the functional collectives need importing."""
     return any(

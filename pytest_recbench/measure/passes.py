@@ -40,7 +40,6 @@ class Passes:
     def run(
         self, steps: Mapping[str | None, Step], counts: Counts, memory: bool
     ) -> list[Measurement]:
-        __tracebackhide__ = True
         self.peers.agree(_topic(steps, counts))
         notes = []
         if memory and self.device.torch_device.type == "cpu" and torch.autograd._profiler_enabled():

@@ -69,7 +69,6 @@ class Recbench:
         The result covers one launch, so an `assert` on a timing is exposed to noise. A limit is
         not: it is confirmed on fresh launches.
         """
-        __tracebackhide__ = True
         samples = self._spec.samples if samples is None else samples
         step = Step(fn, args, samples, setup, inputs, period)
         (measurement,) = self._measure({name: step}, warmup, steps, self._limits(limits), True)
@@ -97,7 +96,6 @@ class Recbench:
         `setup`, `inputs` and `period`, may be mappings by variant. Variants coexist in memory, so
         the results have no memory figures.
         """
-        __tracebackhide__ = True
         if not isinstance(variants, Mapping) or len(variants) < 2:
             raise RecbenchError("compare takes a mapping of two or more names to functions")
         labels = [_checked_name(label) for label in variants]
@@ -152,7 +150,6 @@ class Recbench:
         It joins the latest measurement, or the first if none was taken yet. `weight` is this
         rank's weight in the mean. Give `kind="timing"` to a figure that depends on the machine.
         """
-        __tracebackhide__ = True
         self._refuse_inside_a_step("recbench.record")
         key = (builtins.max(len(self._measurements) - 1, 0), _checked_name(name))
         if key in self._custom:
@@ -164,14 +161,12 @@ class Recbench:
 
     def measure_body(self, body: Callable[[], object], fixtures: list[Any]) -> None:
         """For the plugin: time a test that does not use this fixture."""
-        __tracebackhide__ = True
         sizes = sparse_batch_sizes(fixtures)
         samples = self._spec.samples or (sizes.pop() if len(sizes) == 1 else None)
         step = Step(body, (), samples, None, None, None)
         made = self._passes.workload.batch_sizes
 
         def body_that_may_make_a_batch() -> object:
-            __tracebackhide__ = True
             step.function = body
             output = body()
             if samples is None and len(made) == 1:
@@ -219,7 +214,6 @@ class Recbench:
         limits: tuple[Limit, ...],
         memory: bool,
     ) -> list[Measurement]:
-        __tracebackhide__ = True
         self._refuse_inside_a_step("recbench")
         for name in to_run:
             if name is not None:

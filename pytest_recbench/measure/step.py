@@ -69,7 +69,6 @@ class Step:
 
     def run(self) -> None:
         """One untimed step, after `prepare`."""
-        __tracebackhide__ = True
         (args,), _ = self.take(1)
         self.lazy.finish_step(self.function(*args))
 

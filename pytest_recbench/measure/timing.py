@@ -64,7 +64,6 @@ class Timer:
         self._step_estimate_ns: float | None = None
 
     def warm_up(self, steps: int | None) -> None:
-        __tracebackhide__ = True
         if steps is None:
             while not self._is_warm():
                 self.run_block(self._block_size(self._step.cycle, 1))
@@ -111,7 +110,6 @@ class Timer:
         return whole(min(max(fitting, least), _MAX_BLOCK_STEPS), unit)
 
     def run_block(self, count: int) -> None:
-        __tracebackhide__ = True
         step, tally = self._step, self._tally
         with collector_paused(), step.lazy.watching():
             if step.setup is None:
@@ -130,7 +128,6 @@ class Timer:
         self._step_estimate_ns = spent / count
 
     def _run_back_to_back(self, count: int) -> int:
-        __tracebackhide__ = True
         calls, samples = self._step.take(count)
         function, finish = self._step.function, self._step.lazy.finish_step
         mark, read = self._device.stopwatch(count)
@@ -154,7 +151,6 @@ class Timer:
 
 def time_in_turns(timers: Sequence[Timer], steps: int | None, min_steps: int) -> None:
     """Give each timer a block in turn, until all have enough: drift then hits all alike."""
-    __tracebackhide__ = True
     order = list(timers)
     while any(timer.steps_left(steps, min_steps) for timer in order):
         for timer in order:

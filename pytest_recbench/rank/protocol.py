@@ -14,12 +14,14 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from pytest_recbench.clock import Clock
+from pytest_recbench.errors import RecbenchError
 from pytest_recbench.hooks.fixtures import RANK_CONTEXT
 from pytest_recbench.hooks.marker import spec_of
 from pytest_recbench.hooks.options import SETTINGS
 from pytest_recbench.launch.keeper import RankFiles
 from pytest_recbench.launch.link import Link
 from pytest_recbench.launch.order import RankOrder
+from pytest_recbench.launch.referee import is_consequence
 from pytest_recbench.rank import process
 from pytest_recbench.rank.context import RankContext
 from pytest_recbench.rank.peers import Peers
@@ -92,6 +94,18 @@ class _RankPlugin:
         self._peers.send("phase", phase="teardown")
         return (yield)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        info = call.excinfo
+        # Leave our frames out of the traceback, unless the fault looks like our own.
+        if info and (info.errisinstance(RecbenchError) or not _is_ours(info.traceback[-1])):
+            for entry in filter(_is_ours, info.traceback):
+                entry.frame.f_globals["__tracebackhide__"] = True
+        report = yield
+        if info and is_consequence(_one_line_cause(report)):
+            call.excinfo = None  # --pdb is for the rank that caused it
+        return report
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_subtest = hasattr(report, "context")
         text = _one_line_cause(report)
@@ -150,10 +164,13 @@ class _RankPlugin:
 
         @functools.wraps(body)
         def timed_body(**fixtures: object) -> None:
-            __tracebackhide__ = True
             recbench.measure_body(functools.partial(body, **fixtures), list(fixtures.values()))
 
         self._item.obj = timed_body
+
+
+def _is_ours(entry: Any) -> bool:
+    return str(entry.frame.f_globals.get("__name__")).startswith("pytest_recbench.")
 
 
 def _one_line_cause(report: pytest.TestReport) -> str:

@@ -17,10 +17,7 @@ from pytest_recbench.torchrec.parts import Part
 
 
 class BatchGuard:
-    """Checks each kind of batch, plain or variable, when the module first meets it.
-
-    It keeps nothing of the unsharded module, whose weights must be free to go.
-    """
+    """Checks each kind of batch, plain or variable, when the module first meets it."""
 
     def __init__(self, part: Part, plan: Any, place: MultiGpu, peers: Peers) -> None:
         self._device = place.device.type
@@ -47,7 +44,6 @@ class BatchGuard:
         ]
 
         def checked(ctx: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             if lookup_only and lookup_only[0].training:
                 raise UnsupportedError(
                     "MPZCH cannot insert ids on CPU, so it cannot run in train mode. "
@@ -63,7 +59,6 @@ class BatchGuard:
         sharded.input_dist = checked
 
     def _admit(self, is_variable: bool) -> None:
-        __tracebackhide__ = True
         if len(set(self._peers.agree("a sharded module's first batch of a kind", is_variable))) > 1:
             raise UnsupportedError(
                 "some ranks passed a variable batch and others a plain one. "
@@ -81,7 +76,6 @@ class BatchGuard:
             )
 
     def _check_ids_reach_all_ranks(self, features: Any) -> None:
-        __tracebackhide__ = True
         for table, (bound, names) in self._first_ranks_ids.items():
             by_name = dict(
                 zip(

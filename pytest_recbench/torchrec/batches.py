@@ -64,7 +64,6 @@ class BatchFactory:
         may be mappings by feature. `uneven` gives later ranks fewer bags. Ids lie below
         `id_range`, by default the table's rows.
         """
-        __tracebackhide__ = True
         configs = tables_of(tables)
         size = values.whole_number("batch_size", batch_size)
         values.one_of("distribution", distribution, _DISTRIBUTIONS)

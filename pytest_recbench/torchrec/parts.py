@@ -41,7 +41,7 @@ class Part:
     @property
     def is_sequence(self) -> bool:
         inner = self.module._embedding_module if self.manages_collisions else self.module
-        return isinstance(inner, EmbeddingCollection)
+        return isinstance(inner, EmbeddingCollection | quant_modules.EmbeddingCollection)
 
 
 def shardable_parts(module: object, sharders: Sequence[Any]) -> list[Part]:

@@ -50,7 +50,6 @@ class PipelineStep(Feed):
         self._batches = itertools.cycle(batches)
 
     def __call__(self) -> Any:
-        __tracebackhide__ = True
         return self.pipeline.progress(self._batches)
 
     def detach(self) -> None:
@@ -68,7 +67,6 @@ def pipeline_step(
     `optimizer` steps the dense parameters, by default with SGD. If the device cannot run the
     pipeline, the test skips with the reason.
     """
-    __tracebackhide__ = True
     kind = _pipeline_class(pipeline)
     if not isinstance(batches, Sequence) or not batches:
         raise RecbenchError("batches must be a list or a tuple with at least one batch")

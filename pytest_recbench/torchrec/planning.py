@@ -107,14 +107,18 @@ class Planning:
         }
 
     def _place_part(self, part: Part, generators: Mapping[str, Any]) -> Any:
-        return construct_module_sharding_plan(
-            part.module,
-            {table: generators[table] for table in part.tables},
-            sharder=workarounds.preferring_fused(part.sharder),
-            local_size=self.place.local_world_size,
-            world_size=self.place.world_size,
-            device_type=self._device,
-        )
+        with workarounds.preferring_fused(part.sharder.shardable_parameters(part.module).values()):
+            placed = construct_module_sharding_plan(
+                part.module,
+                {table: generators[table] for table in part.tables},
+                sharder=part.sharder,
+                local_size=self.place.local_world_size,
+                world_size=self.place.world_size,
+                device_type=self._device,
+            )
+        for each in placed.values() if part.is_quantized else ():
+            each.compute_kernel = "quant"
+        return placed
 
     def _topology(self) -> Any:
         memory = None

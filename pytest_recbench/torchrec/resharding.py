@@ -25,7 +25,6 @@ def reshard(model: Any, moves: Mapping[str, int | Sequence[int]] | None = None) 
     `moves` gives a table's new rank, or a rank for each of its column shards. Without it, every
     table-wise and column-wise shard moves to the next rank, so `world_size` calls make a period.
     """
-    __tracebackhide__ = True
     if not hasattr(model, "fused_optimizer"):
         raise RecbenchError("reshard takes what sharded_module returned")
     size = model._env.world_size

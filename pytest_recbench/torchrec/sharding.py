@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torchrec.distributed.types import ShardingEnv
 
 from pytest_recbench import values
 from pytest_recbench.rank.context import RankContext
+from pytest_recbench.rank.place import MultiGpu
 from pytest_recbench.torchrec import optimizers, workarounds
 from pytest_recbench.torchrec.batch_guard import BatchGuard
 from pytest_recbench.torchrec.inspection import sharded_parts
@@ -48,7 +50,6 @@ class ShardedModuleFactory:
 
         What was asked for is what runs, or UnsupportedError says what to use instead.
         """
-        __tracebackhide__ = True
         context, place = self._context, self._context.place
         context.recbench.warn_if_set_up_is_timed("sharded_module")
         workarounds.guard_against_known_faults()
@@ -67,9 +68,7 @@ class ShardedModuleFactory:
         made = planning.plan(sharding, kernel, plan, planner, needs_fused=fused is not None)
         context.peers.agree(f"sharded_module, with the plan {_fingerprint(made)}")
         weights = [_real_weights(part) for part in parts]
-        # Ranks draw different amounts for their shards, and their generators must stay in step.
-        own_seeds = torch.random.fork_rng([place.device] if place.device.type == "cuda" else [])
-        with optimizers.attached(fused, parts, made), own_seeds:
+        with optimizers.attached(fused, parts, made), _own_random_numbers(place):
             guards = [BatchGuard(part, made, place, context.peers) for part in parts]
             model = DistributedModelParallel(
                 module, env, place.device, made, sharders, init_data_parallel=False
@@ -85,6 +84,14 @@ class ShardedModuleFactory:
             return model.to(place.device).eval()
         model.init_data_parallel()
         return model
+
+
+@contextlib.contextmanager
+def _own_random_numbers(place: MultiGpu) -> Iterator[None]:
+    """Each rank draws other weights for its shards, and afterwards all are in step again."""
+    with torch.random.fork_rng([place.device] if place.device.type == "cuda" else []):
+        torch.manual_seed(int(torch.randint(2**31, (), device="cpu")) + place.rank)
+        yield
 
 
 def _real_weights(part: Part) -> dict[str, torch.Tensor]:

@@ -26,6 +26,8 @@ def _table_problem(
     if part.is_quantized:
         if sharding not in (None, *SEQUENCE_SHARDINGS[:3]) or kernel not in (None, "quant"):
             return "an int8 table takes table_wise, row_wise or column_wise, with the quant kernel"
+        if part.is_sequence and on_cpu and sharding == "column_wise":
+            return "on CPU, an int8 sequence collection takes table_wise or row_wise"
         return None
     if kernel == "quant":
         return 'int8 is for whole models. Give kernel="quant", not a mapping'

@@ -6,8 +6,9 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torchrec.distributed.train_pipeline import EvalPipelineSparseDist, TrainPip
 from torchrec.distributed.train_pipeline import utils as pipeline_utils
 from torchrec.distributed.train_pipeline.runtime_forwards import BaseForward
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ShardedModule
+from torchrec.modules import utils as module_utils
 from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS
 
 from pytest_recbench.errors import UnsupportedError
@@ -54,7 +56,6 @@ def _patch_sharded_calls() -> None:
         return self._result
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if isinstance(self.forward, BaseForward):
             _refuse_call_beside_pipeline()
         output = super(ShardedModule, self).__call__(*args, **kwargs)
@@ -81,13 +82,13 @@ def offering(sharder: Any, sharding_types: Sequence[str]) -> Any:
     return widened
 
 
-def preferring_fused(sharder: Any) -> Any:
-    """1.8, 1.9: a plan by hand takes the slow dense kernel wherever its sharder offers that."""
-    narrowed = copy.copy(sharder)
-    narrowed.compute_kernels = lambda sharding_type, compute_device_type: [
-        "dense" if sharding_type == "data_parallel" else "fused"
-    ]
-    return narrowed
+@contextlib.contextmanager
+def preferring_fused(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """1.8, 1.9: a plan by hand gives the slow dense kernel to a weight without this mark."""
+    with contextlib.ExitStack() as undo:
+        for weight in weights:
+            undo.enter_context(mock.patch.dict(vars(weight), _in_backward_optimizers=[]))
+        yield
 
 
 @torch.no_grad()
@@ -140,20 +141,43 @@ def guard_against_known_faults() -> None:
     """Patch TorchRec in this rank, so that using it directly cannot give a wrong number either."""
     _patch_sharded_calls()
     _refuse_uneven_backward_on_gloo()
-    _permute_features_after_resharding()
+    _refuse_variable_sequence_backward_on_cpu()
+    _forget_feature_order_after_resharding()
     _mend_pipelines()
 
 
 @functools.cache
-def _permute_features_after_resharding() -> None:
-    """1.8, 1.9: features that were in order before a move stay unpermuted, and outputs are wrong."""
+def _forget_feature_order_after_resharding() -> None:
+    """1.8, 1.9: what was cached about the order of features outlives a move: outputs go wrong."""
     update_shards = ShardedEmbeddingBagCollection.update_shards
 
-    def update_and_permute(self: Any, *args: Any, **kwargs: Any) -> None:
+    def update_and_forget(self: Any, *args: Any, **kwargs: Any) -> None:
         update_shards(self, *args, **kwargs)
         self._has_features_permute = True
+        self._inverse_indices_permute_indices = None
+        self._kjt_key_indices = {}
 
-    ShardedEmbeddingBagCollection.update_shards = update_and_permute
+    ShardedEmbeddingBagCollection.update_shards = update_and_forget
+
+
+@functools.cache
+def _refuse_variable_sequence_backward_on_cpu() -> None:
+    """1.8, 1.9: on CPU, no gradient passes the expansion, so the tables' backward never runs."""
+    reindex = module_utils._vbe_reindex
+
+    def refuse(gradient: torch.Tensor) -> None:
+        raise UnsupportedError(
+            "on CPU, a sequence collection gets no gradient from a variable batch. "
+            "Pass vbkjt_batch.expand(batch), or time the forward alone."
+        )
+
+    def reindex_without_backward(*args: Any, **kwargs: Any) -> Any:
+        results = reindex(*args, **kwargs)
+        if results[0].requires_grad and results[0].device.type == "cpu":
+            results[0].register_hook(refuse)
+        return results
+
+    module_utils._vbe_reindex = reindex_without_backward
 
 
 APPLY_JIT_REFUSAL = (
@@ -176,7 +200,6 @@ def _mend_pipelines() -> None:
 
 def _resetting_when_drained(progress: Any) -> Any:
     def reset_and_progress(self: Any, dataloader_iter: Any) -> Any:
-        __tracebackhide__ = True
         if vars(self).get("_recbench_drained", dataloader_iter) is not dataloader_iter:
             del self._recbench_drained
             self.reset()

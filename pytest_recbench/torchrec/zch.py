@@ -79,7 +79,6 @@ def fill_zch(model: nn.Module, batches: Sequence[Any]) -> None:
     MPZCH has no insert on CPU. There the ids are written where its probing will find them, and
     the model is left in eval mode, the only one that runs.
     """
-    __tracebackhide__ = True
     modules = _hashing_modules(model)
     by_hand = [each for each in modules if _is_mpzch(each) and each.device.type == "cpu"]
     was_training = model.training
@@ -90,7 +89,7 @@ def fill_zch(model: nn.Module, batches: Sequence[Any]) -> None:
             patches.enter_context(_wrapped(module, "_zero_collision_hash", _insert_then_look_up))
         # MCH admits ids only once in each eviction interval.
         interval = max(getattr(module, "_eviction_interval", 1) for module in modules)
-        _run(model, [*batches, *batches[-1:] * (interval - 1)])
+        _run(model, [*batches, *[batches[-1]] * (interval - 1)])
     model.train(was_training and not by_hand)
 
 
@@ -102,7 +101,6 @@ def record_zch_rates(
     A hit is an id that had its own row, an insert one that got a row, and a collision any other.
     Call it before timing: the rates depend on the steps so far, whose number varies afterwards.
     """
-    __tracebackhide__ = True
     counts = _Counts()
     with contextlib.ExitStack() as patches:
         for module in _hashing_modules(model):

@@ -47,7 +47,7 @@ def settle(figures, baseline, metric=P50, rules=RULES):
         ([40, 10, 10], ("pass", 3)),
         ([40] * 3, ("regressed", 3)),
         ([12] * 5, ("regressed", 5)),
-        ([40, 10, 40, 40], ("regressed", 4)),
+        ([40, 10, 40, 40, 40, 40], ("regressed", 6)),
         ([14, 10, 14, 14, 10, 14, 10, 14], ("inconclusive", 8)),
         ([2] * 3, ("improved", 3)),
         ([5, 10, 10], ("pass", 3)),

@@ -48,7 +48,7 @@ def test_nan(recbench):
 def test_built_in_name(recbench):
     recbench.record("qps", 1)
 """
-GOOD = ("-k", "ratio or own")
+GOOD = ("-k", "ratio or own_metrics")
 
 
 @pytest.fixture(scope="module")
@@ -112,4 +112,4 @@ def test_own_metrics_are_gated(project, worse):
     ],
 )
 def test_misuse_is_named(first, test, phrase):
-    first.check(test, "failed", phrase)
+    assert "pytest_recbench/" not in first.check(test, "failed", phrase).text

@@ -1,0 +1,160 @@
+"""TorchRec steps under the timer, in real pytest runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+TESTS = """
+import itertools
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from pytest_recbench.torchrec import pipeline_step
+
+pytestmark = perf_benchmark(warmup=0, steps=3)
+ROWS = setting("ROWS", 65_536)
+TABLES = [EmbeddingBagConfig(ROWS, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(2)]
+
+def bags():
+    return EmbeddingBagCollection(TABLES, device="meta")
+
+@pytest.mark.parametrize("use", ["returned", "dropped", "waited", "read", "nested"])
+def test_late_peer(recbench, sharded_module, vbkjt_batch, multi_gpu, use):
+    model = sharded_module(bags(), "table_wise")
+    if multi_gpu.rank == 1:
+        model.module._lookups[0].register_forward_pre_hook(lambda *_: time.sleep(0.1))
+
+    def step(batch):
+        output = model(batch)
+        if use == "waited":
+            output.wait()
+        if use == "read":
+            output.values()
+        return {"dropped": None, "nested": [{"out": output}, output]}.get(use, output)
+
+    recbench(step, vbkjt_batch(TABLES, 16), steps=1)
+
+def test_training(recbench, sharded_module, vbkjt_batch):
+    model = sharded_module(bags(), setting("SHARDING", "row_wise"))
+    batch = vbkjt_batch(TABLES, 4096, pooling=setting("POOLING", 2), variable=False)
+    recbench(lambda batch: model(batch).values().sum().backward(), batch)
+
+def test_planners_choice(recbench, sharded_module, vbkjt_batch):
+    recbench(sharded_module(bags()), vbkjt_batch(TABLES, 16, variable=False))
+
+def test_set_up_in_the_body(sharded_module, vbkjt_batch):
+    sharded_module(bags(), "table_wise")(vbkjt_batch(TABLES, 16))
+
+@pytest.fixture
+def batch(vbkjt_batch):
+    return vbkjt_batch(TABLES, 24)
+
+def test_batch_from_a_fixture(batch):
+    time.sleep(0.001)
+
+def test_pipeline(recbench, sharded_module, vbkjt_batch):
+    model = sharded_module(DLRMTrain(DLRM(bags(), 13, [64], [8, 1])), "table_wise")
+    batches = [vbkjt_batch.with_dense(vbkjt_batch(TABLES, size)) for size in (10, 30)]
+    recbench(pipeline_step("sparse_dist", model, batches))
+
+def counting_backend(compiled):
+    def backend(graph, inputs):
+        compiled.append(graph)
+        time.sleep(2)
+        return graph
+    return backend
+
+def test_compile(recbench):
+    compiled = []
+    function = torch.compile(lambda x: x.sin() + torch.compiler.is_compiling(),
+                             backend=counting_backend(compiled), fullgraph=True)
+    def step():
+        assert function(torch.zeros(1)) == 1
+    assert recbench(step).latency_p50_ms < 500
+    assert len(compiled) == 1
+
+def test_recompile(recbench):
+    function = torch.compile(lambda x: x.sin(), backend="eager", dynamic=False)
+    calls = itertools.count()
+    recbench(lambda: function(torch.zeros(2 + (next(calls) > 7))))
+"""
+
+
+@pytest.fixture(scope="module")
+def project(new_project):
+    return new_project().tests(TESTS)
+
+
+@pytest.fixture(scope="module")
+def run(project):
+    return project.record(launches=1).succeeded()
+
+
+@pytest.mark.parametrize("use", ["returned", "dropped", "waited", "read", "nested"])
+def test_a_late_peer_shows_in_the_waiting_ranks_own_latency(run, use):
+    assert run.benchmark(f"test_late_peer[{use}]")["ranks"][0]["latency_p50_ms"] > 50
+
+
+def test_weights_are_in_the_memory(run):
+    metrics = run.benchmark("test_late_peer[returned]")["metrics"]
+    assert metrics["memory_peak_mb"] == pytest.approx(16, rel=0.02)
+    assert metrics["memory_total_mb"] == pytest.approx(32, rel=0.02)
+    assert metrics["collective_calls"] == 10
+
+
+def test_the_plan_that_ran_is_in_the_result(run):
+    assert run.benchmark("test_training")["plan"]["t1"] == {
+        "sharding": "row_wise",
+        "kernel": "fused",
+        "ranks": [0, 1],
+    }
+    for test in ("test_planners_choice", "test_pipeline"):
+        assert set(run.benchmark(test)["plan"]) == {"t0", "t1"}
+
+
+def test_samples_come_from_the_batch(run):
+    expected = {"test_late_peer[read]": 16, "test_batch_from_a_fixture": 24, "test_pipeline": 20}
+    for test, samples in {**expected, "test_set_up_in_the_body": 16}.items():
+        assert run.benchmark(test)["workload"]["samples"] == samples
+
+
+def test_timing_the_set_up_earns_a_warning(run):
+    for fixture in ("sharded_module", "vbkjt_batch"):
+        assert (
+            len(re.findall(rf"test_it.py:\d+: RecbenchWarning: {fixture} is called", run.output))
+            == 1
+        )
+
+
+def test_compiling_is_outside_the_timing_and_a_recompile_is_reported(run):
+    assert "recompiled" not in str(run.benchmark("test_compile")["notes"])
+    assert "recompiled" in str(run.benchmark("test_recompile")["notes"])
+
+
+def test_exact_metrics_of_a_training_step_repeat_by_fork_and_by_spawn(project, run):
+    again = project.run("-k", "training", "--recbench-start=spawn", "--recbench-gate=exact")
+    first, second = (
+        each.benchmark("test_training")["metrics"] for each in (run, again.succeeded())
+    )
+    for metric in ("memory_total_mb", "collective_calls", "collective_mb", "operator_calls"):
+        assert second[metric] == pytest.approx(first[metric], rel=1e-3)
+
+
+def test_other_tables_or_batches_are_a_change(project, run):
+    changed = project.run("-k", "training", ROWS=1024, POOLING=3)
+    changed.check("test_training", "failed", "2 of 65536x64, and is now 2 of 1024x64", "pooling=3")
+    assert changed.benchmark("test_training")["verdict"] == "changed"
+
+
+def test_another_plan_is_shown_but_excuses_nothing(project, run):
+    moved = project.run("-k", "training", "--recbench-gate=exact", SHARDING="data_parallel")
+    moved.check(
+        "test_training", "failed", "memory_peak_mb regressed", "the plan for t0 was row_wise"
+    )
+
+
+def test_the_readmes_example_runs(new_project):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    project = new_project()
+    project.write("test_ebc.py", re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    assert len(project.run("--recbench-smoke").succeeded().results["benchmarks"]) == 3
