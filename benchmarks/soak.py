@@ -72,8 +72,9 @@ import json, pathlib, time, psutil
 def pytest_runtest_logfinish():
     us = psutil.Process()
     family = us.children(recursive=True)
+    descriptors = sum(process.num_fds() for process in [us, *family])
     with open("census.jsonl", "a") as log:
-        print(json.dumps([time.time(), len(family), sum(p.num_fds() for p in [us, *family])]), file=log)
+        print(json.dumps([time.time(), len(family), descriptors]), file=log)
 """
 
 

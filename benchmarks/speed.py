@@ -138,14 +138,11 @@ def scale(folder):
         f"       the parent grows by {(growth[500] - growth[50]) / 450 / 1024:.1f} KB a benchmark; "
         f"a result is {len(results) / 500 / 1024:.1f} KB of JSON"
     )
-    return all(
-        [
-            verdict(
-                b / a <= 11, f"{name} 500: {b:.1f} s, 50: {a:.1f} s: {b / a:.1f}x (at most 11x)"
-            )
-            for name, a, b in zip(("recording", "checking"), *seconds.values(), strict=True)
-        ]
-    )
+    all_met = True
+    for name, few, many in zip(("recording", "checking"), *seconds.values(), strict=True):
+        text = f"{name} 500: {many:.1f} s, 50: {few:.1f} s: {many / few:.1f}x (at most 11x)"
+        all_met &= verdict(many / few <= 11, text)
+    return all_met
 
 
 def main():

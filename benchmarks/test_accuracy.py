@@ -1,5 +1,6 @@
-"""Known answers on the real clock, on whichever device the machine has. Plain torch only."""
+"""Known answers on the real clock, on CPU and, where there is one, on a GPU. Plain torch only."""
 
+import statistics
 import time
 
 import pytest
@@ -19,17 +20,25 @@ def check(what, measured, expected, within):
     assert measured == pytest.approx(expected, rel=within)
 
 
+def medians(recbench, milliseconds, samples):
+    """Of five measurements: one pause of a virtual machine takes several percent off a QPS."""
+    results = [recbench(busy_wait, milliseconds, samples=samples, name=str(n)) for n in range(5)]
+    return [statistics.median(r[name] for r in results) for name in ("latency_p50_ms", "qps")]
+
+
+@perf_benchmark(device="cpu")
 def test_ranks_of_10_and_30_ms(recbench, multi_gpu):
-    result = recbench(busy_wait, (10, 30)[multi_gpu.rank], samples=100)
-    check("p50 ms", result.latency_p50_ms, 30, within=0.05)
-    check("QPS", result.qps, 200 / 0.03, within=0.05)
+    p50, qps = medians(recbench, (10, 30)[multi_gpu.rank], samples=100)
+    check("p50 ms", p50, 30, within=0.05)
+    check("QPS", qps, 200 / 0.03, within=0.05)
 
 
+@perf_benchmark(device="cpu")
 @pytest.mark.parametrize("milliseconds", [1, 10])
 def test_busy_wait(recbench, milliseconds):
-    result = recbench(busy_wait, milliseconds, samples=1)
-    check("p50 ms", result.latency_p50_ms, milliseconds, within=0.02)
-    check("QPS", result.qps, 2000 / milliseconds, within=0.02)
+    p50, qps = medians(recbench, milliseconds, samples=1)
+    check("p50 ms", p50, milliseconds, within=0.02)
+    check("QPS", qps, 2000 / milliseconds, within=0.02)
 
 
 @perf_benchmark(world_size=1, device="cpu")

@@ -37,21 +37,16 @@ class CpuDevice:
     def prompt_frees(self) -> Iterator[None]:
         """Gloo's thread wakes ours before it drops a collective's tensors, so peaks vary by a race.
 
-        On one core, with ours in a scheduling class that does not preempt on waking, Gloo's
-        thread always finishes first.
+        A rank's threads do not preempt each other on waking, so on one core Gloo's always wins.
         """
         us = threading.get_native_id()
         threads = [us, *(thread for thread, name in linux.threads().items() if "gloo" in name)]
+        core = {min(os.sched_getaffinity(us))}
         with contextlib.ExitStack() as undo:
-            # Some sandboxes forbid these calls. The least of several steps then has to do.
-            with contextlib.suppress(OSError):
-                core = {min(os.sched_getaffinity(us))}
-                for thread in threads:
+            for thread in threads:
+                with contextlib.suppress(OSError):  # the thread has ended
                     undo.callback(_repin, thread, os.sched_getaffinity(thread))
                     os.sched_setaffinity(thread, core)
-                if os.sched_getscheduler(us) == os.SCHED_OTHER:
-                    os.sched_setscheduler(us, os.SCHED_BATCH, os.sched_param(0))
-                    undo.callback(os.sched_setscheduler, us, os.SCHED_OTHER, os.sched_param(0))
             yield
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -147,11 +146,12 @@ class Recbench:
     ) -> float:
         """Gate a metric of your own, and return it as reduced over the ranks.
 
-        It joins the latest measurement, or the first if none was taken yet. `weight` is this
-        rank's weight in the mean. Give `kind="timing"` to a figure that depends on the machine.
+        It joins the latest measurement, or the next if none was taken yet; of a `compare`, the
+        last variant. `weight` is this rank's weight in the mean. Give `kind="timing"` to a figure
+        that depends on the machine.
         """
         self._refuse_inside_a_step("recbench.record")
-        key = (builtins.max(len(self._measurements) - 1, 0), _checked_name(name))
+        key = (len(self._measurements) - 1, _checked_name(name))
         if key in self._custom:
             raise RecbenchError(f"the metric {name!r} is recorded twice for one measurement")
         self._custom[key] = figure = gather_figure(
@@ -232,6 +232,8 @@ class Recbench:
             measurements = self._passes.run(to_run, counts, memory)
         finally:
             self.is_measuring = False
+        if not self._measurements:
+            self._custom = {(len(to_run) - 1, key[1]): each for key, each in self._custom.items()}
         return [replace(measurement, limits=limits) for measurement in measurements]
 
     def _refuse_inside_a_step(self, what: str) -> None:

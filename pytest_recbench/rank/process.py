@@ -41,6 +41,8 @@ def prepare(config: pytest.Config, order: RankOrder, files: RankFiles) -> None:
     for thread in linux.threads() if order.cpus else ():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread, order.cpus)
+    if order.backend == "gloo":
+        _stop_preempting_on_wake_up()
     torch.set_num_threads(order.threads)
     # Unseeded data would make exact metrics vary. A seed that a person chose is small.
     if torch.initial_seed() >= 2**32:
@@ -56,6 +58,16 @@ def prepare(config: pytest.Config, order: RankOrder, files: RankFiles) -> None:
     use_temp_folder(config, order)
     atexit._clear()
     gc.freeze()
+
+
+def _stop_preempting_on_wake_up() -> None:
+    """Gloo's socket thread spins on a lock. If it preempts the holder, a whole time slice is lost.
+
+    That adds milliseconds to collectives at random. Threads that start later inherit the class.
+    """
+    with contextlib.suppress(OSError):  # some sandboxes forbid it, and then all launches pay alike
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def global_captures(config: pytest.Config) -> list[Any]:

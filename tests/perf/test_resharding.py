@@ -5,7 +5,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from pytest_recbench.torchrec import reshard
 
-TABLES = [EmbeddingBagConfig(50_000, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(4)]
+TABLES = [EmbeddingBagConfig(10_000, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(4)]
 
 
 @pytest.mark.parametrize("ids", ["uniform", "power_law"])

@@ -29,6 +29,10 @@ def test_passing_memory(recbench):
             dist.all_reduce(torch.ones(8 * MB, dtype=torch.uint8))
     recbench(step, warmup=0, steps=2)
 
+@perf_benchmark(threads=2)
+def test_passing_memory_on_several_cores(recbench):
+    test_passing_memory(recbench)
+
 def test_memory_inside_an_operator(recbench):
     data = torch.rand(MB)
     recbench(torch.median, data, warmup=0, steps=2)
@@ -190,6 +194,7 @@ def test_memory_is_the_worst_rank_and_the_sum(run):
     ("test", "megabytes"),
     [
         ("test_passing_memory", 8),
+        ("test_passing_memory_on_several_cores", 8),
         ("test_memory_inside_an_operator", 8),
         ("test_replaced_memory", 8),
         ("test_global_memory", 16),
