@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 from collections.abc import Generator
 
 import pytest
@@ -17,6 +18,7 @@ __all__ = ["multi_gpu", "recbench", "sharded_module", "vbkjt_batch"]
 
 SPAWNED_RANK_PLUGIN = "recbench-spawned-rank"
 
+_TORCHRUN_VARIABLES = {"TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _INSIDE_JOB = "RECBENCH_INSIDE_JOB"  # a pytest that a test starts is no worker of torchrun's
 _FIRST_ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
@@ -83,12 +85,16 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    runs_nothing = config.option.collectonly or config.getoption("setuponly", False)
+    runs_nothing = config.option.collectonly or config.getoption("setupplan", False)
     if runs_nothing or config.pluginmanager.has_plugin(SPAWNED_RANK_PLUGIN):
         return (yield)
     specs = _specs(session.items)
     environment = config.stash.get(_FIRST_ENVIRONMENT, dict(os.environ))
-    if "TORCHELASTIC_RUN_ID" in os.environ and _INSIDE_JOB not in os.environ:
+    if platform.system() != "Linux":
+        for item in specs:
+            item.add_marker(pytest.mark.skip(reason="pytest-recbench runs ranks on Linux only"))
+        return (yield)
+    if os.environ.keys() >= _TORCHRUN_VARIABLES and _INSIDE_JOB not in os.environ:
         # Even with no test of ours: another worker may have collected some, and waits to hear.
         from pytest_recbench.hooks.torchrun import supervising_in_job as supervising
 

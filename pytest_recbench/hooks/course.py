@@ -14,7 +14,6 @@ from pytest_recbench.hooks.conclusion import Conclusion, Ending
 from pytest_recbench.hooks.marker import Spec, name_in_file
 from pytest_recbench.hooks.options import SETTINGS
 from pytest_recbench.judge.baseline_format import entry_key
-from pytest_recbench.judge.profile import Profile
 from pytest_recbench.judge.recording import recordable, updated_entry
 from pytest_recbench.judge.store import BaselinePair, BaselineStore
 from pytest_recbench.judge.verdicts import Check, Judgement, Rules, judge, steps_needed
@@ -102,7 +101,7 @@ class Course:
     def _gather(
         self, item: pytest.Item, request: Request, evidence: _Evidence, progress: Progress
     ) -> None:
-        settings, test = self._settings, name_in_file(item)
+        settings, test = self._settings, self._stored_name(item, request)
         rules = Rules(
             settings.command_line_tolerance,
             self._specs[item].tolerance,
@@ -147,7 +146,8 @@ class Course:
     def _settle(
         self, item: pytest.Item, request: Request, evidence: _Evidence, notes: list[str]
     ) -> tuple[BenchmarkOutcome, Ending | None]:
-        settings, profile, test = self._settings, request.placement.profile, name_in_file(item)
+        settings, profile = self._settings, request.placement.profile
+        test = self._stored_name(item, request)
         judgements = evidence.judgements
         records = settings.update and not any(each.breaks_a_limit for each in judgements)
         if records:
@@ -167,7 +167,7 @@ class Course:
         for judgement, launches in zip(judgements, evidence.by_name.values(), strict=True):
             own_notes = _notes_of(launches)
             if not settings.update:
-                own_notes += self._other_hardware(item, profile, judgement)
+                own_notes += self._other_hardware(item, request, judgement)
             recorded = {metric.kind for metric in recordable(launches)} if records else set()
             first = launches[0]
             findings.append(
@@ -198,12 +198,18 @@ class Course:
             and (check.against == "limit" or not self._settings.update)
         ]
 
+    def _stored_name(self, item: pytest.Item, request: Request) -> str:
+        """A torchrun job of another size must not take the place of the test's own entries."""
+        size = request.placement.world_size
+        return name_in_file(item) + ("" if size == self._specs[item].world_size else f"@ws{size}")
+
     def _other_hardware(
-        self, item: pytest.Item, profile: Profile, judgement: Judgement
+        self, item: pytest.Item, request: Request, judgement: Judgement
     ) -> list[str]:
         if not any(c.verdict == "new" and c.kind == "timing" for c in judgement.checks):
             return []
-        key = entry_key(name_in_file(item), judgement.result.name)
+        profile = request.placement.profile
+        key = entry_key(self._stored_name(item, request), judgement.result.name)
         others = self._store.on_other_hardware(profile, item.path, key)
         if not others:
             return []

@@ -18,12 +18,12 @@ from pytest_recbench.hooks.options import SETTINGS
 from pytest_recbench.hooks.reporter import JOB_FOLLOWER
 from pytest_recbench.hooks.supervisor import Supervisor, start_crew
 from pytest_recbench.launch.crew import LocalCrew
-from pytest_recbench.launch.job import Job, JobCrew, introduce, join, serve_leader
+from pytest_recbench.launch.job import Job, JobCrew, agent_has_store, introduce, join, serve_leader
 from pytest_recbench.launch.launcher import Launcher
 from pytest_recbench.launch.link import CLOSED, Message
 from pytest_recbench.report.progress import Progress
 
-_BYSTANDER_SECONDS = 60.0
+_BYSTANDER_SECONDS = 30.0
 _TICK_SECONDS = 0.25
 _PAST_ALL_TESTS = float("inf")
 
@@ -52,6 +52,8 @@ def supervising_in_job(
 
 def _join(session: pytest.Session, local: LocalCrew | None) -> Job | None:
     """None where no worker has a test for us: such a job is none of our business."""
+    if local is None and not agent_has_store():
+        return None  # hosting one could get in the way of the job's own process group
     tests = [item.nodeid for item in session.items]
     timeout = session.config.stash[SETTINGS].timeout
 

@@ -49,13 +49,17 @@ class Job:
         return len(self.introductions)
 
 
+def agent_has_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def join(
     introduction: dict[str, Any], timeout: float, connect_if: Callable[[list[Any]], bool]
 ) -> Job:
     """Trade introductions with all workers, and connect them if `connect_if` says so."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts_store = rank == 0 and not agent_has_store()
     patience = datetime.timedelta(seconds=timeout)
     try:
         store = dist.TCPStore(host, port, None, hosts_store, patience, False, multi_tenant=True)

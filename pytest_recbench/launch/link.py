@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import select
 import socket
@@ -11,20 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_recbench.clock import Clock
+from pytest_recbench.system import System
 
 Message = dict[str, Any]
 
 CLOSED = "closed"  # the kind of the last message on every link
-
-
-class _System:
-    """Bound at import, so that a test which patches these cannot cut a rank off."""
-
-    read = staticmethod(os.read)
-    write = staticmethod(os.write)
-    poll = staticmethod(select.poll)
-    encode = json.JSONEncoder(separators=(",", ":")).encode
-    decode = json.JSONDecoder().decode
 
 
 class Link:
@@ -49,7 +39,7 @@ class Link:
 
     def forward(self, message: Message) -> None:
         if self.is_open:
-            self._unsent += _System.encode(message).encode() + b"\n"
+            self._unsent += System.encode(message).encode() + b"\n"
             self._write()
 
     def flush(self) -> None:
@@ -74,7 +64,7 @@ class Link:
 
     def _write(self) -> None:
         try:
-            del self._unsent[: _System.write(self.descriptor, self._unsent)]
+            del self._unsent[: System.write(self.descriptor, self._unsent)]
         except BlockingIOError:
             pass
         except OSError:
@@ -83,7 +73,7 @@ class Link:
     def _read(self) -> None:
         while True:
             try:
-                data = _System.read(self.descriptor, 1 << 18)
+                data = System.read(self.descriptor, 1 << 18)
             except BlockingIOError:
                 return
             except OSError:
@@ -95,7 +85,7 @@ class Link:
             self._unread += data
             if b"\n" in data:
                 *lines, self._unread = self._unread.split(b"\n")
-                self.inbox.extend(_System.decode(line.decode()) for line in lines)
+                self.inbox.extend(System.decode(line.decode()) for line in lines)
 
 
 def wait(links: list[Link], timeout: float | None) -> None:
@@ -110,7 +100,7 @@ def wait(links: list[Link], timeout: float | None) -> None:
 
 def _exchange(links: list[Link], timeout: float | None) -> None:
     open_links = {link.descriptor: link for link in links if link.is_open}
-    poller = _System.poll()
+    poller = System.poll()
     for descriptor, link in open_links.items():
         poller.register(descriptor, select.POLLIN | (select.POLLOUT if link._unsent else 0))
     for descriptor, events in poller.poll(None if timeout is None else min(timeout, 3600) * 1000):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
-from pathlib import Path
+from collections.abc import Collection
+
+from pytest_recbench.system import System
 
 # A real-time signal, because users' code takes SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -27,7 +28,7 @@ def adopt_orphans() -> None:
 
 
 def children() -> list[int]:
-    pids = (int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
+    pids = (int(name) for name in System.listdir("/proc") if name.isdigit())
     return [pid for pid in pids if _stat(pid)[1:2] == [str(os.getpid())]]
 
 
@@ -37,16 +38,33 @@ def cpu_seconds(pid: int) -> float:
 
 def threads() -> dict[int, str]:
     """The id and the name of each thread of this process, Python's or not."""
-    found = {}
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # it has just ended
-            found[int(task.name)] = (task / "comm").read_text(errors="replace").strip()
-    return found
+    tasks = System.listdir("/proc/self/task")
+    return {int(task): name for task in tasks if (name := read(f"/proc/self/task/{task}/comm"))}
+
+
+def pin(thread: int, cpus: Collection[int]) -> set[int]:
+    """Keep a thread to these CPUs, and return those it had; none for one that has ended."""
+    try:
+        before = os.sched_getaffinity(thread)
+        os.sched_setaffinity(thread, cpus or before)
+    except ProcessLookupError:
+        return set()
+    return before
+
+
+def resident_bytes() -> int:
+    return int(read("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def read(path: str) -> str:
+    """A file of the kernel's; empty where there is none."""
+    try:
+        with System.open(path) as file:
+            return file.readall().decode(errors="replace").strip()
+    except OSError:
+        return ""
 
 
 def _stat(pid: int) -> list[str]:
     """The fields of /proc/PID/stat after the name; none for a process that is gone."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-    except OSError:
-        return []
+    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()

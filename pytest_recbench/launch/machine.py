@@ -11,10 +11,10 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_recbench.errors import RecbenchError
+from pytest_recbench.launch import linux
 
 # In a process of its own: asking CUDA would break every later fork in the user's tests.
 _GPU_PROBE = """
@@ -56,8 +56,8 @@ def this_machine(wants_gpus: bool) -> Machine:
     # A container with a quota shares all the host's cores with others that our leases cannot see.
     can_pin = quota is None or quota >= len(cpus)
     return Machine(
-        platform.node() + _text("/proc/sys/kernel/random/boot_id"),
-        cpu_model(_text("/proc/cpuinfo")),
+        platform.node() + linux.read("/proc/sys/kernel/random/boot_id"),
+        cpu_model(linux.read("/proc/cpuinfo")),
         _physical_cores(cpus) if can_pin else tuple((cpu,) for cpu in cpus[:quota]),
         can_pin,
         _gpus() if wants_gpus else (),
@@ -73,25 +73,20 @@ def cpu_model(cpuinfo: str) -> str:
     return " ".join(re.sub(noise, " ", model, flags=re.IGNORECASE).split())
 
 
-def _text(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def _physical_cores(cpus: list[int]) -> tuple[tuple[int, ...], ...]:
     cores: dict[str, list[int]] = {}
     for cpu in cpus:
-        siblings = _text(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = linux.read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     return tuple(map(tuple, cores.values()))
 
 
 def _cpu_quota() -> int | None:
-    version_1 = [_text(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us") for part in ("quota", "period")]
+    version_1 = [
+        linux.read(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us") for part in ("quota", "period")
+    ]
     with contextlib.suppress(ValueError):  # "max", or no such files
-        quota, period = map(int, _text("/sys/fs/cgroup/cpu.max").split() or version_1)
+        quota, period = map(int, linux.read("/sys/fs/cgroup/cpu.max").split() or version_1)
         if quota > 0:
             return math.ceil(quota / period)
     return None

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import itertools
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from pytest_recbench.clock import Clock
-from pytest_recbench.launch import linux
 from pytest_recbench.measure.census import storages_of
 from pytest_recbench.measure.device import Stopwatch
 
@@ -32,22 +28,6 @@ class CpuDevice:
             lambda: append(now()),
             lambda: [end - start for start, end in itertools.pairwise(stamps)],
         )
-
-    @contextlib.contextmanager
-    def prompt_frees(self) -> Iterator[None]:
-        """Gloo's thread wakes ours before it drops a collective's tensors, so peaks vary by a race.
-
-        A rank's threads do not preempt each other on waking, so on one core Gloo's always wins.
-        """
-        us = threading.get_native_id()
-        threads = [us, *(thread for thread, name in linux.threads().items() if "gloo" in name)]
-        core = {min(os.sched_getaffinity(us))}
-        with contextlib.ExitStack() as undo:
-            for thread in threads:
-                with contextlib.suppress(OSError):  # the thread has ended
-                    undo.callback(_repin, thread, os.sched_getaffinity(thread))
-                    os.sched_setaffinity(thread, core)
-            yield
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
         live = _live_bytes(used)
@@ -74,11 +54,6 @@ class CpuDevice:
 
     def figures(self, step_ns: list[int]) -> dict[str, float]:
         return {}
-
-
-def _repin(thread: int, cpus: set[int]) -> None:
-    with contextlib.suppress(OSError):  # the thread has ended
-        os.sched_setaffinity(thread, cpus)
 
 
 def _live_bytes(used: Iterable[torch.UntypedStorage]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 
@@ -33,9 +32,6 @@ class CudaDevice:
             lambda: next(unused).record(stream),
             lambda: [round(a.elapsed_time(b) * 1e6) for a, b in itertools.pairwise(events)],
         )
-
-    def prompt_frees(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
         self.synchronize()

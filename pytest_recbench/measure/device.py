@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -20,9 +19,6 @@ class Device(Protocol):
     def synchronize(self) -> None: ...
 
     def stopwatch(self, steps: int) -> Stopwatch: ...
-
-    def prompt_frees(self) -> AbstractContextManager[None]:
-        """While it lasts, a finished collective lets go of its tensors at once."""
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
         """The most tensor memory held during `run`. `used` are storages that the step reads."""

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
 
+from pytest_recbench.launch import linux
 from pytest_recbench.measure.census import Census
 from pytest_recbench.measure.device import Device
 from pytest_recbench.measure.step import Step, whole
@@ -42,7 +46,7 @@ def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dic
             return 0
 
     peers.line_up()  # starts the barrier's threads, which must not inherit what follows
-    with step.lazy.watching(), device.prompt_frees():
+    with step.lazy.watching(), _prompt_frees():
         # The census disturbs these peaks, but they teach the profiler the sizes of blocks that
         # the next steps free.
         for _ in range(step.cycle):
@@ -59,3 +63,19 @@ def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dic
         # A late free can only add to a peak, so each step of the cycle counts at its least.
         figures["memory_peak_mb"] = max(map(min, zip(*rounds, strict=True))) / MB
     return figures
+
+
+@contextlib.contextmanager
+def _prompt_frees() -> Iterator[None]:
+    """Gloo's thread wakes ours before it drops a collective's tensors, so peaks vary by a race.
+
+    A Gloo rank's threads do not preempt each other on waking, so on one core Gloo's always wins.
+    """
+    us = threading.get_native_id()
+    threads = [us, *(thread for thread, name in linux.threads().items() if "gloo" in name)]
+    before = {thread: linux.pin(thread, [min(os.sched_getaffinity(us))]) for thread in threads}
+    try:
+        yield
+    finally:
+        for thread, cpus in before.items():
+            linux.pin(thread, cpus)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import resource
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_recbench.clock import Clock
+from pytest_recbench.launch import linux
 from pytest_recbench.measure.device import Device
 from pytest_recbench.measure.step import Step, whole
+from pytest_recbench.metrics import MB
 from pytest_recbench.rank.peers import Peers
 from pytest_recbench.results import RankSample
 
@@ -89,7 +90,7 @@ class Timer:
     def sample(self, figures: dict[str, float]) -> RankSample:
         tally = self._tally
         reported = {
-            "host_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "host_rss_mb": linux.resident_bytes() / MB,
             "cpu_time_ms": tally.cpu_ns / len(tally.step_ns) / 1e6,
             **self._device.figures(tally.step_ns),
         }

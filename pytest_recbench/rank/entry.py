@@ -63,7 +63,7 @@ class RankEntry:
             "argv": sys.argv,
             "args": list(map(str, config.invocation_params.args)),
             "plugins": [p for p in config.invocation_params.plugins or () if isinstance(p, str)],
-            "file": str(item.path),
+            "file": os.path.relpath(item.path, config.invocation_params.dir),
             "test": name_in_file(item),
             "random_seed": config.getoption("randomly_seed", None),
             "worker": worker and {key: worker[key] for key in ("workerid", "testrunuid")},

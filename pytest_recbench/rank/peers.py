@@ -12,6 +12,7 @@ import torch.distributed as dist
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.launch.link import CLOSED, Link, Message
 from pytest_recbench.launch.referee import PEER_GONE
+from pytest_recbench.system import System
 
 # The launch's own timeout ends a hang, with every rank's stack. The backend's must not come first.
 BACKEND_TIMEOUT = datetime.timedelta(days=1)
@@ -23,10 +24,10 @@ class Peers:
         self.world_size = world_size
         self.store: dist.Store | None = None
         self._link = link
-        self._pid = os.getpid()
+        self._pid = System.getpid()
 
     def send(self, kind: str, **fields: Any) -> None:
-        if os.getpid() != self._pid:
+        if System.getpid() != self._pid:
             os._exit(0)  # a fork of the user's has run past the end of the test
         self._link.send(kind, **fields)
         self._link.flush()

@@ -38,9 +38,8 @@ def prepare(config: pytest.Config, order: RankOrder, files: RankFiles) -> None:
         LOCAL_WORLD_SIZE=str(order.local_world_size),
         GROUP_RANK=str(order.node),
     )
-    for thread in linux.threads() if order.cpus else ():
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(thread, order.cpus)
+    for thread in linux.threads():
+        linux.pin(thread, order.cpus)
     if order.backend == "gloo":
         _stop_preempting_on_wake_up()
     torch.set_num_threads(order.threads)

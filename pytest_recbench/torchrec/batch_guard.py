@@ -31,6 +31,7 @@ class BatchGuard:
             if isinstance(module, MCHManagedCollisionModule) and place.world_size > 1
         }
         self._peers = peers
+        self._spans_ranks = not part.is_quantized
         self._seen: list[bool] = []
         _check_hashing(part, self._device)
 
@@ -59,7 +60,8 @@ class BatchGuard:
         sharded.input_dist = checked
 
     def _admit(self, is_variable: bool) -> None:
-        if len(set(self._peers.agree("a sharded module's first batch of a kind", is_variable))) > 1:
+        topic = "a sharded module's first batch of a kind"
+        if self._spans_ranks and len(set(self._peers.agree(topic, is_variable))) > 1:
             raise UnsupportedError(
                 "some ranks passed a variable batch and others a plain one. "
                 "Give vbkjt_batch the same variable= on all ranks."

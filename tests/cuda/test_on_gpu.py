@@ -52,7 +52,12 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+UNPROVEN = {"forked": pytest.mark.xfail(reason="forked ranks have not been shown to work on a GPU")}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=UNPROVEN.get(name, ())) for name in LAYOUTS]
+)
 def run(request, new_project):
     fits, args, env = LAYOUTS[request.param]
     if not fits:

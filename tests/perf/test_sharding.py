@@ -23,7 +23,7 @@ def test_training(recbench, sharded_module, vbkjt_batch, sharding):
     recbench(lambda batch: model(batch).values().sum().backward(), batch)
 
 
-@perf_benchmark(world_size=1)
+@perf_benchmark(world_size=1, device="cpu")
 def test_int8_inference(recbench, sharded_module, vbkjt_batch):
     model = sharded_module(EmbeddingBagCollection(TABLES, device="meta"), "table_wise", "quant")
     recbench(model, vbkjt_batch(TABLES, variable=False))

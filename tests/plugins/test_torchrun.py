@@ -17,6 +17,11 @@ def test_timed(recbench, multi_gpu):
     assert hashes[0] == hashes[1]
     recbench(tick, (10, setting("STEP_MS", 30))[multi_gpu.rank])
 
+if not setting("FAULTS", 0):
+    @perf_benchmark(world_size=8, warmup=0, steps=1)
+    def test_written_for_eight(multi_gpu):
+        assert multi_gpu.world_size == 2
+
 if setting("FAULTS", 0):
     def test_crash(multi_gpu):
         if multi_gpu.rank == 1:
@@ -90,7 +95,9 @@ def test_one_worker_records_and_reports_for_the_whole_job(job):
     assert found["start"] == "spawn"
     assert "-2machine" in found["profile"]
     assert job.baseline("timing")["test_timed"]["metrics"]["latency_p50_ms"]["value"] == 30
-    assert "1 recorded" not in follower.output
+    assert "test_written_for_eight@ws2" in job.baseline("exact")
+    assert "Ran on all 2 workers" in leader.output
+    assert "recorded" not in follower.output
     with pytest.raises(FileNotFoundError):
         follower.results  # noqa: B018
 

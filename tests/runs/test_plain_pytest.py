@@ -66,7 +66,8 @@ class TestEverything:
         monkeypatch.chdir(tmp_path)
         sleep = time.sleep
         for name in ("time.perf_counter_ns", "time.perf_counter", "time.monotonic", "time.time",
-                     "time.sleep", "json.dumps", "json.loads", "socket.socket", "os.write"):
+                     "time.sleep", "json.dumps", "json.loads", "socket.socket", "os.write",
+                     "os.getpid", "os.listdir", "io.open", "builtins.open"):
             monkeypatch.setattr(name, mock.Mock(return_value=0))
         result = recbench(sleep, 0.02, warmup=0, steps=3)
         monkeypatch.undo()
