@@ -51,6 +51,8 @@ def study(folder, rounds=10, unchanged=5):
     results = defaultdict(list)
     for factor in [1] * unchanged + [1.5, 4]:
         results[factor] += [run(folder, number, factor) for number in range(rounds)]
+    for alarm in (each for each in results[1] if each["verdict"] == "regressed"):
+        print("false alarm:", [check for check in alarm["checks"] if check["verdict"] != "pass"])
     for factor, found in results.items():
         verdicts = dict(Counter(each["verdict"] for each in found))
         launches = sum(each["launches"] for each in found) / len(found)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 Kind = Literal["timing", "exact"]
 Better = Literal["higher", "lower"]
 
+KINDS: tuple[Kind, ...] = ("exact", "timing")
 MB = 2**20
 
 

@@ -14,9 +14,16 @@ from pytest_recbench.hooks.conclusion import Conclusion, Ending
 from pytest_recbench.hooks.marker import Spec, name_in_file
 from pytest_recbench.hooks.options import SETTINGS
 from pytest_recbench.judge.baseline_format import entry_key
-from pytest_recbench.judge.recording import recordable, updated_entry
+from pytest_recbench.judge.recording import noisy_metrics, recordable, retired_entry, updated_entry
 from pytest_recbench.judge.store import BaselinePair, BaselineStore
-from pytest_recbench.judge.verdicts import Check, Judgement, Rules, judge, steps_needed
+from pytest_recbench.judge.verdicts import (
+    Check,
+    Judgement,
+    Rules,
+    judge,
+    steps_needed,
+    without_measurements,
+)
 from pytest_recbench.launch.launcher import Launch, Launcher, Request
 from pytest_recbench.launch.placement import CannotRunHere, place
 from pytest_recbench.report.commands import update_command
@@ -34,6 +41,7 @@ class _Evidence:
     last: Launch = field(default_factory=Launch)
     by_name: dict[str | None, list[Measurement]] = field(default_factory=dict)
     judgements: list[Judgement] = field(default_factory=list)
+    retired: list[str] = field(default_factory=list)  # recorded, but no longer measured
 
     def add(self, launch: Launch) -> None:
         names = [measurement.result.name for measurement in launch.measurements]
@@ -112,8 +120,8 @@ class Course:
         baselines = (
             None if settings.smoke else self._store.load(request.placement.profile, item.path)
         )
-        if baselines:
-            request = replace(request, min_steps=steps_needed(baselines.of_test(test), rules))
+        stored = baselines.of_test(test) if baselines else {}
+        request = replace(request, min_steps=steps_needed(stored.values(), rules))
         count = 0
         while count == 0 or self._wants_more(evidence, count):
             count += 1
@@ -129,6 +137,9 @@ class Course:
                 _judgement(launches, baselines, entry_key(test, name), rules)
                 for name, launches in evidence.by_name.items()
             ]
+            taken = {entry_key(test, name) for name in evidence.by_name}
+            evidence.retired = sorted(k for k in stored.keys() - taken if stored[k].has_figures)
+            evidence.judgements[0] = without_measurements(evidence.judgements[0], evidence.retired)
 
     def _wants_more(self, evidence: _Evidence, count: int) -> bool:
         settings = self._settings
@@ -155,7 +166,8 @@ class Course:
                 entry_key(test, name): functools.partial(updated_entry, launches)
                 for name, launches in evidence.by_name.items()
             }
-            self._store.update(profile, item.path, updates)
+            retired = dict.fromkeys(evidence.retired, retired_entry)
+            self._store.update(profile, item.path, {**retired, **updates})
         elif settings.update:
             notes = [*notes, "A benchmark that breaks a fixed limit is not recorded."]
         if settings.smoke:
@@ -166,7 +178,12 @@ class Course:
         findings = []
         for judgement, launches in zip(judgements, evidence.by_name.values(), strict=True):
             own_notes = _notes_of(launches)
-            if not settings.update:
+            if records and (noisy := noisy_metrics(launches)):
+                own_notes.append(
+                    f"The launches disagreed on {' and '.join(noisy)}, so only large changes will "
+                    "be caught. Record on a quieter machine, and seed all random data."
+                )
+            elif not settings.update:
                 own_notes += self._other_hardware(item, request, judgement)
             recorded = {metric.kind for metric in recordable(launches)} if records else set()
             first = launches[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import pytest
@@ -79,7 +79,7 @@ def register_markers(config: pytest.Config) -> None:
 def marker_arguments(node: pytest.Item) -> dict[str, Any]:
     """The checked arguments of all our markers on a test. The closest marker wins."""
     arguments: dict[str, Any] = {}
-    for mark in node.iter_markers():
+    for mark in _closest_first(node):
         readers = _MARKERS.get(mark.name)
         if readers is None:
             continue
@@ -94,6 +94,15 @@ def marker_arguments(node: pytest.Item) -> dict[str, Any]:
         except RecbenchError as error:
             raise RecbenchError(f"{mark.name} on {node.nodeid}: {error}") from None
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _closest_first(item: pytest.Item) -> Iterator[pytest.Mark]:
+    """pytest itself lists a parameter's marks after the function's, and a base class's first."""
+    yield from getattr(getattr(item, "callspec", None), "marks", ())
+    for node in reversed(item.listchain()):
+        yield from (
+            reversed(node.own_markers) if isinstance(node, pytest.Class) else node.own_markers
+        )
 
 
 def uses_fixture(item: pytest.Function, name: str) -> bool:

@@ -6,6 +6,7 @@ explains the rule.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -19,7 +20,7 @@ _GROSS_LAUNCHES = 3
 _GROSS_FACTOR = 2.0
 _MEMORY_LAUNCHES = 2
 _LAUNCHES_PER_LUCKY_ONE = 6
-_SPREADS_OF_MARGIN = 2.0
+_SPREADS_OF_MARGIN = 2.5  # launches in a row understate the drift between two runs
 
 
 def weigh(
@@ -48,9 +49,8 @@ def weigh(
 
     best_first = sorted(figures, reverse=side == "min")
     witness = best_first[len(figures) // _LAUNCHES_PER_LUCKY_ONE]
-    # Only the better half shows the noise that matters: a very slow launch is no argument
-    # against a slowdown.
-    noise = max(recorded_spread, spread(best_first[: len(figures) // 2 + 1]) or 0.0)
+    # Without the worst launch: a very slow one is no argument against a slowdown.
+    noise = math.hypot(recorded_spread, spread(best_first[:-1]) or 0.0)
     margin = 1 + _SPREADS_OF_MARGIN * noise
     if has(_NOISY_LAUNCHES) and is_beyond(witness, margin):
         return "beyond"

@@ -9,7 +9,9 @@ from typing import Any
 from pytest_recbench.judge.baseline_format import Entry, Stored
 from pytest_recbench.metrics import METRICS, Metric
 from pytest_recbench.results import Measurement
-from pytest_recbench.stack.launches import by_metric, spread, typical
+from pytest_recbench.stack.launches import by_metric, recorded_spread, typical
+
+_NOISY_SPREAD = {"timing": 0.2, "exact": 0.01}
 
 
 def rounded(metric: Metric, figure: float) -> float:
@@ -40,6 +42,33 @@ def recordable(launches: Sequence[Measurement]) -> list[Metric]:
     ]
 
 
+def typed_only(entry: Entry | None) -> Entry:
+    """What people typed into an entry, without what was measured."""
+    metrics = {}
+    for name, stored in (entry or Entry()).metrics.items():
+        typed = Stored(tolerance=stored.tolerance, min=stored.min, max=stored.max)
+        if typed != Stored():
+            metrics[name] = replace(typed, better=stored.better)
+    return Entry(metrics)
+
+
+def retired_entry(old: Entry | None, is_profile: bool) -> Entry | None:
+    """For a measurement that its test no longer takes."""
+    return old and typed_only(old)
+
+
+def noisy_metrics(launches: Sequence[Measurement]) -> list[str]:
+    """Those whose recording is too unsteady to catch much."""
+    all_figures = by_metric([launch.result.metrics for launch in launches])
+    return [
+        metric.name
+        for metric in recordable(launches)
+        if (metric.tolerance is not None or metric.name not in METRICS)
+        and (recorded_spread(metric.name, all_figures[metric.name]) or 0)
+        > _NOISY_SPREAD[metric.kind]
+    ]
+
+
 def updated_entry(
     launches: Sequence[Measurement], old: Entry | None, is_profile: bool
 ) -> Entry | None:
@@ -50,22 +79,16 @@ def updated_entry(
         for metric in recordable(launches)
         if metric.belongs_to_profile(first.result.device) == is_profile
     ]
-    if not measured:
-        return None
     slowed = any(launch.slowed_by for launch in launches)
+    if not measured:
+        return None if slowed else retired_entry(old, is_profile)
     # On CUDA, memory shares a file with timings that a run under a tracer must leave alone.
     keeps_timings = slowed and is_profile and old is not None and old.workload == first.workload
-    metrics = {}
-    for name, stored in (old or Entry()).metrics.items():
-        typed = Stored(tolerance=stored.tolerance, min=stored.min, max=stored.max)
-        if keeps_timings:
-            metrics[name] = stored
-        elif typed != Stored():
-            metrics[name] = replace(typed, better=stored.better)
+    metrics = dict(old.metrics if old and keeps_timings else typed_only(old).metrics)
     all_figures = by_metric([launch.result.metrics for launch in launches])
     for metric in measured:
         figures = all_figures[metric.name]
-        noise = spread(figures)
+        noise = recorded_spread(metric.name, figures)
         metrics[metric.name] = replace(
             metrics.get(metric.name, Stored()),
             value=rounded(metric, typical(metric.name, figures)),

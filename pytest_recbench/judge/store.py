@@ -12,12 +12,13 @@ from pytest_recbench.errors import BaselineError, RecbenchError
 from pytest_recbench.files import write_atomically, write_lock
 from pytest_recbench.judge.baseline_format import BaselineFile, Entry, parse, render
 from pytest_recbench.judge.profile import Profile
-from pytest_recbench.metrics import MB, METRICS, Metric
+from pytest_recbench.metrics import KINDS, MB, METRICS, Metric
 
 _MAX_BYTES = 32 * MB
 
 EntryUpdate = Callable[[Entry | None, bool], Entry | None]
-"""From the old entry, and whether it is the profile's, to the new one. None leaves it alone."""
+"""From the old entry, and whether it is the profile's, to the new one. None leaves it alone,
+and an entry with no metrics is removed."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,19 @@ class Baseline:
     @property
     def entries(self) -> list[Entry]:
         return [entry for entry in (self.portable, self.of_profile) if entry]
+
+    @property
+    def has_figures(self) -> bool:
+        return any(each.value is not None for e in self.entries for each in e.metrics.values())
+
+    def own_metrics(self) -> dict[str, Metric]:
+        """Those that came from `recbench.record`."""
+        return {
+            name: Metric(name, kind, "lower" if stored.better == "lower" else "higher", None)
+            for kind, entry in zip(KINDS, (self.portable, self.of_profile), strict=True)
+            for name, stored in (entry or Entry()).metrics.items()
+            if name not in METRICS
+        }
 
     def home_of(self, metric: Metric) -> Entry | None:
         return self.of_profile if metric.belongs_to_profile(self.device) else self.portable
@@ -48,10 +62,10 @@ class BaselinePair:
         files = (self.portable, self.of_profile)
         return Baseline(self.device, *(file.benchmarks.get(key) for file in files))
 
-    def of_test(self, test: str) -> list[Baseline]:
+    def of_test(self, test: str) -> dict[str, Baseline]:
         """One for each measurement that the test has in either file."""
         keys = {*self.portable.benchmarks, *self.of_profile.benchmarks}
-        return [self[key] for key in keys if key == test or key.startswith(f"{test}#")]
+        return {key: self[key] for key in keys if key == test or key.startswith(f"{test}#")}
 
 
 class BaselineStore:
@@ -86,7 +100,8 @@ class BaselineStore:
                     }
                     if changed:
                         hardware = profile.hardware if is_profile else {}
-                        file = BaselineFile({**entries, **changed}, hardware)
+                        kept = {k: e for k, e in {**entries, **changed}.items() if e.metrics}
+                        file = BaselineFile(kept, hardware)
                         self._parsed[path] = (write_atomically(path, render(file)), file)
             except OSError as error:
                 raise BaselineError(

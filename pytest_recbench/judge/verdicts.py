@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pytest_recbench import values
@@ -17,6 +17,7 @@ from pytest_recbench.metrics import METRICS, RATIOS, Kind, Limit, Metric
 from pytest_recbench.results import BenchmarkResult, Measurement
 from pytest_recbench.stack.launches import by_metric, stack_launches, typical
 
+_SIGN = {"max": 1, "min": -1}
 _VERDICT_OF: dict[Finding, str] = {
     "within": "pass",
     "beyond": "regressed",
@@ -41,7 +42,7 @@ class Check:
     kind: Kind
     against: Literal["baseline", "limit"]
     verdict: str
-    measured: float
+    measured: float | None  # None: the baseline has it, and this run does not
     figures: tuple[float, ...]  # one from each launch
     settled: bool = True  # False: another launch could change the verdict
     side: Literal["min", "max"] | None = None
@@ -53,7 +54,9 @@ class Check:
 
     @property
     def change(self) -> float | None:
-        return (self.measured - self.baseline) / abs(self.baseline) if self.baseline else None
+        if self.measured is None or not self.baseline:
+            return None
+        return (self.measured - self.baseline) / abs(self.baseline)
 
     @property
     def is_comparison(self) -> bool:
@@ -98,7 +101,7 @@ def judge(launches: Sequence[Measurement], baseline: Baseline, rules: Rules) -> 
     all_figures = by_metric([launch.result.metrics for launch in launches])
     checks: list[Check] = []
     changes: list[str] = []
-    for metric in first.definitions.values():
+    for metric in (baseline.own_metrics() | first.definitions).values():
         entry = baseline.home_of(metric) or Entry()
         stored = entry.metrics.get(metric.name, Stored())
         limits = [limit for limit in first.limits if limit.metric == metric.name]
@@ -106,7 +109,17 @@ def judge(launches: Sequence[Measurement], baseline: Baseline, rules: Rules) -> 
         figures = tuple(all_figures.get(metric.name, ()))
         if limits and not figures:
             raise RecbenchError(_unmeasurable(limits[0], metric, result))
-        if not figures or (metric.kind == "timing" and not gate_timings):
+        if metric.kind == "timing" and not gate_timings:
+            continue
+        if not figures:
+            # Otherwise a gate would vanish with its metric.
+            if (
+                stored.value is not None
+                and _tolerance(metric, stored, rules)
+                and not first.slowed_by
+            ):
+                checks.append(_missing(metric.name, metric.kind))
+                changes.append(f"{metric.name} was recorded, and is no longer measured")
             continue
         checks += [_against_limit(metric, figures, limit, rules) for limit in limits]
         tolerance = _tolerance(metric, stored, rules)
@@ -125,6 +138,22 @@ def judge(launches: Sequence[Measurement], baseline: Baseline, rules: Rules) -> 
         tuple(dict.fromkeys(context)),
         is_reference=first.anchors_limits and gate_timings,
     )
+
+
+def without_measurements(judgement: Judgement, keys: Sequence[str]) -> Judgement:
+    """The test no longer takes these recorded measurements."""
+    return replace(
+        judgement,
+        checks=(*judgement.checks, *(_missing(key, "exact") for key in keys)),
+        changes=(
+            *judgement.changes,
+            *(f"{k} was recorded, and is no longer measured" for k in keys),
+        ),
+    )
+
+
+def _missing(name: str, kind: Kind) -> Check:
+    return Check(name, kind, "baseline", "changed", None, ())
 
 
 def steps_needed(baselines: Iterable[Baseline], rules: Rules) -> int:
@@ -184,6 +213,9 @@ def _tolerance(metric: Metric, stored: Stored, rules: Rules) -> tuple[float, str
 
 def _against_limit(metric: Metric, figures: tuple[float, ...], limit: Limit, rules: Rules) -> Check:
     finding = weigh(metric, figures, limit.side, limit.value, 0.0, rules.max_launches)
+    best = min(figures) if limit.side == "max" else max(figures)
+    if len(figures) >= rules.max_launches and (best - limit.value) * _SIGN[limit.side] > 0:
+        finding = "beyond"  # however noisy they were, not one launch kept the limit
     return Check(
         metric.name,
         metric.kind,

@@ -21,6 +21,10 @@ _TEARDOWN_SECONDS = 30.0  # instead, once no rank is left in the test's body
 _PEEK_SECONDS = 2.0
 _IDLE_CPU_SECONDS = 0.1
 
+_COLLECTIVE_FRAME = re.compile(
+    r"distributed_c10d\.py|torchrec/distributed/|torch/(autograd|nn/parallel)/"
+)
+
 PEER_GONE = "another rank has left the test"
 _CONSEQUENCE = re.compile(
     # Only the backends' wordings: a connection error of the user's own is a cause.
@@ -183,7 +187,7 @@ class Referee:
 
     def _on_peek(self, rank: RankState, stack: str, cpu_seconds: float) -> None:
         tops = re.findall(r"most recent call first\):\n(.*)", stack)
-        blocked = self._peek_at is not None and any("distributed_c10d.py" in top for top in tops)
+        blocked = self._peek_at is not None and any(map(_COLLECTIVE_FRAME.search, tops))
         was_idle_at, rank.idle_at = rank.idle_at, cpu_seconds if blocked else None
         rank.is_stuck = (
             blocked and was_idle_at is not None and cpu_seconds - was_idle_at < _IDLE_CPU_SECONDS

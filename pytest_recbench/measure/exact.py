@@ -54,6 +54,7 @@ def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dic
         rounds = [
             [peak_of(step.run) for _ in range(step.cycle)] for _ in range(_MEMORY_ROUNDS * memory)
         ]
+    step.lazy.stop_needless_search()
     figures = {
         "collective_calls": census.collective_calls / step.cycle,
         "collective_mb": census.collective_bytes / step.cycle / MB,

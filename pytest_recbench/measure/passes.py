@@ -19,6 +19,7 @@ from pytest_recbench.rank.peers import Peers
 from pytest_recbench.results import Measurement, RankSample
 from pytest_recbench.stack.ranks import drift, slowest_steps, stack_ranks
 
+_EMPTY_GPU_MB = 0.002
 _NOTABLE_DRIFT = 0.3
 _NOTABLE_UNSEEN_SHARE = 0.25
 
@@ -135,5 +136,11 @@ def _doubts(samples: list[RankSample], cycle: int) -> list[str]:
         doubts.append(
             "The latencies miss work on other CUDA streams, though QPS includes it. End the step "
             "with torch.cuda.current_stream().wait_stream(...)."
+        )
+    on_gpu = [each.figures for each in samples if "device_time_ms" in each.figures]
+    if on_gpu and all(figures.get("memory_peak_mb", 1) < _EMPTY_GPU_MB for figures in on_gpu):
+        doubts.append(
+            "The step holds no tensor on the GPU, whose memory is what was measured. "
+            'Use multi_gpu.device, or give the marker device="cpu".'
         )
     return doubts

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from pytest_recbench import values
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.measure.lazy import LazyOutputs
+from pytest_recbench.measure.lazy import LazyOutputs, members
 
 Samples = int | Callable[..., int] | None
 
@@ -103,12 +102,9 @@ def sparse_batch_sizes(args: Sequence[Any]) -> set[int | None]:
 
 
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if dataclasses.is_dataclass(type(value)):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    elif issubclass(type(value), Mapping):
-        value = list(value.values())
-    if not issubclass(type(value), list | tuple):
+    inside = members(value)
+    if inside is None:
         yield value
     elif depth < 4:
-        for item in value:
-            yield from _leaves(item, depth + 1)
+        for member in inside:
+            yield from _leaves(member, depth + 1)

@@ -14,6 +14,7 @@ from typing import NoReturn
 import pytest
 
 from pytest_recbench.hooks.marker import name_in_file
+from pytest_recbench.launch import linux
 from pytest_recbench.launch.forking import SharedState
 from pytest_recbench.launch.keeper import RankFiles
 from pytest_recbench.launch.link import Link
@@ -73,6 +74,7 @@ class RankEntry:
             file.seek(0)
             for descriptor in (file.fileno(), link.descriptor, *files, *terminal):
                 os.set_inheritable(descriptor, True)
+            linux.pin(0, order.cpus)  # its imports must not run on cores that others have leased
             os.chdir(config.invocation_params.dir)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             os.execve(

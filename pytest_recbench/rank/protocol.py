@@ -87,12 +87,14 @@ class _RankPlugin:
         self._peers.send("phase", phase="call")
         if self._spec.whole_body:
             self._time_whole_body()
-        return (yield)
+        yield
+        self._finish_device_work()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         self._peers.send("phase", phase="teardown")
-        return (yield)
+        yield
+        self._finish_device_work()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -151,6 +153,11 @@ class _RankPlugin:
     def pytest_timeout_set_timer(self, settings: Any) -> bool | None:
         """The launch's timeout stands in for pytest-timeout's, unless that times the body alone."""
         return None if settings.func_only else True
+
+    def _finish_device_work(self) -> None:
+        """A peer may still need our queued collectives, and a kernel's error is this test's."""
+        if not self.had_trouble:
+            self._item.config.stash[RANK_CONTEXT].device.synchronize()
 
     def _time_whole_body(self) -> None:
         body = self._item.obj

@@ -78,6 +78,8 @@ class _SpawnedRank:
         for name, value in {**_OVERRIDES, "randomly_seed": self._handover["random_seed"]}.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
+        if not hasattr(config.option, "log_file_mode"):  # pytest 8.0 cannot append
+            config.option.log_file = os.devnull
         config.option.basetemp = None
         config.args = [self._handover["file"]]
         return (yield)

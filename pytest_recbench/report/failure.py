@@ -67,7 +67,7 @@ def _headline(check: Check) -> str:
 
 
 def _explain(check: Check, finding: Finding) -> list[str]:
-    assert check.bound is not None
+    assert check.bound is not None and check.measured is not None
     rows = {}
     if check.baseline is not None:
         spread = f" (spread {check.baseline_spread:.1%})" if check.baseline_spread else ""

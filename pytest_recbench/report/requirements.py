@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from pytest_recbench.report.outcome import BenchmarkOutcome
 
+_RATIO_HINT = " (a variant has one through max_ratio or min_qps_ratio)"
+
 
 def unmet_requirements(outcomes: Sequence[BenchmarkOutcome], kinds: Sequence[str]) -> list[str]:
     if not kinds:
@@ -20,6 +22,7 @@ def unmet_requirements(outcomes: Sequence[BenchmarkOutcome], kinds: Sequence[str
         for finding in outcome.findings:
             problems += [
                 f"{option}: {finding.label(outcome.id)} had no {kind} comparison"
+                + (_RATIO_HINT if kind == "timing" and finding.judgement.result.time_ratio else "")
                 for kind in kinds
                 if not (finding.judgement.compared(kind) or kind in finding.recorded)
             ]

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pytest_recbench.metrics import METRICS
 from pytest_recbench.results import BenchmarkResult, RankResult
 
+_FREAK = 1.5  # times the typical figure
+
 
 def typical(metric: str, figures: Sequence[float]) -> float:
     # The only noise in memory is a late free, which can only add to it.
@@ -25,6 +27,15 @@ def spread(figures: Sequence[float]) -> float | None:
     if deviation == 0:
         return 0.0
     return deviation / mean if mean else None
+
+
+def recorded_spread(metric: str, figures: Sequence[float]) -> float | None:
+    """The spread to store. One freak launch must not blunt the gate until the next recording."""
+    middle = typical(metric, figures)
+    if metric in METRICS and METRICS[metric].is_memory and figures.count(middle) > 1:
+        return 0.0
+    usual = [each for each in figures if abs(middle) / _FREAK <= abs(each) <= abs(middle) * _FREAK]
+    return spread(usual if len(usual) == len(figures) - 1 >= 3 else figures)
 
 
 def by_metric(launches: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:

@@ -91,6 +91,10 @@ def pipeline_step(
             if weight.requires_grad and not hasattr(weight, "_in_backward_optimizers")
         ]
         optimizer = torch.optim.SGD([{"params": dense}], lr=0.01)
+    if model.device.type == "cuda":
+        # As from a data loader: hiding the copy to the GPU is part of a pipeline's job.
+        batches = [batch.to(torch.device("cpu")) for batch in batches]
+        batches = [each.pin_memory() if hasattr(each, "pin_memory") else each for each in batches]
     return PipelineStep(kind(model, optimizer, model.device, **options), batches)
 
 

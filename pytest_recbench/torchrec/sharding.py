@@ -14,6 +14,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingEnv
 
 from pytest_recbench import values
+from pytest_recbench.errors import UnsupportedError
 from pytest_recbench.rank.context import RankContext
 from pytest_recbench.rank.place import MultiGpu
 from pytest_recbench.torchrec import optimizers, workarounds
@@ -52,6 +53,11 @@ class ShardedModuleFactory:
         """
         context, place = self._context, self._context.place
         context.recbench.warn_if_set_up_is_timed("sharded_module")
+        if place.device.type == "cuda" and place.backend == "gloo":
+            raise UnsupportedError(
+                "TorchRec needs a GPU for each rank, and these ranks share one. Leave out "
+                '--recbench-share-gpus, or give the marker device="cpu" or fewer ranks.'
+            )
         workarounds.guard_against_known_faults()
         if jit is not None:
             values.one_of("jit", jit, JITS)

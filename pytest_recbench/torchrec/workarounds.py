@@ -24,6 +24,8 @@ from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_
 
 from pytest_recbench.errors import UnsupportedError
 
+_PIPELINE_PACKAGE = "torchrec.distributed.train_pipeline"
+
 
 class _Watch:
     unwaited: dict[int, Any] | None = None
@@ -216,7 +218,9 @@ def _refuse_call_beside_pipeline() -> None:
     """1.8, 1.9: a pipelined module ignores its argument, and uses the pipeline's next batch."""
     frame = inspect.currentframe()
     while frame:
-        if frame.f_code.co_name == "progress" or "train_pipeline" in frame.f_code.co_filename:
+        # By name too, for a subclass of the user's.
+        is_pipelines = str(frame.f_globals.get("__name__")).startswith(_PIPELINE_PACKAGE)
+        if is_pipelines or frame.f_code.co_name == "progress":
             return
         frame = frame.f_back
     raise UnsupportedError(

@@ -62,7 +62,7 @@ def run(request, new_project):
     fits, args, env = LAYOUTS[request.param]
     if not fits:
         pytest.skip(f"not for {GPUS} GPUs")
-    run = new_project().tests(TESTS + FAULT).run(*args, device="cuda", **env)
+    run = new_project().tests(TESTS).tests(FAULT, "test_fault.py").run(*args, device="cuda", **env)
     run.ranks, run.is_shared = env["RANKS"], "BACKEND" in env
     return run
 

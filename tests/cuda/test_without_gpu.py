@@ -95,6 +95,11 @@ def test_work_on_another_stream_is_in_the_qps_and_the_gap_is_said(queue):
     assert "other CUDA streams" in measurement.notes[0]
 
 
+def test_a_step_that_never_uses_the_gpu_is_said(queue):
+    queue.held = 0
+    assert "holds no tensor on the GPU" in measure(lambda: None).notes[0]
+
+
 def test_gpus_keep_their_spelling_in_cuda_visible_devices(monkeypatch):
     answer = json.dumps([["H100", "aa"], ["H100", "bb"]])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-bb")

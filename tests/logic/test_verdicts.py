@@ -60,7 +60,7 @@ def test_timings_are_judged_over_launches(figures, expected):
 def test_a_noisy_baseline_needs_a_larger_slowdown():
     noisy = recorded(*(launch(latency_p50_ms=ms) for ms in (8, 9, 10, 11, 12)))
     assert settle([12.5] * 8, noisy) == ("inconclusive", 8)
-    assert settle([16] * 8, noisy)[0] == "regressed"
+    assert settle([17] * 8, noisy)[0] == "regressed"
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,20 @@ def test_another_definition_is_a_change_and_another_library_version_is_not():
     )
     older = Baseline("cpu", Entry({"memory_peak_mb": Stored(100, definition=7)}))
     assert judge([upgraded], older, RULES).verdict == "changed"
+
+
+def test_one_freak_launch_does_not_blunt_a_recording():
+    timing = recorded(*(launch(latency_p50_ms=ms) for ms in (10, 10, 30, 10, 10)))
+    memory = recorded(*(launch(memory_peak_mb=mb) for mb in (100, 130, 100)))
+    assert settle([13] * 8, timing) == ("regressed", 5)
+    assert settle([105] * 8, memory, "memory_peak_mb") == ("regressed", 2)
+
+
+def test_a_limit_that_every_launch_breaks_is_broken_however_noisy():
+    limits = (Limit(P50, "max", 10, ""),)
+    launches = [replace(launch(latency_p50_ms=ms), limits=limits) for ms in range(11, 19)]
+    assert not judge(launches[:7], Baseline("cpu"), RULES).breaks_a_limit
+    assert judge(launches, Baseline("cpu"), RULES).breaks_a_limit
 
 
 def test_slowed_timings_are_not_judged():

@@ -11,7 +11,8 @@ def test_against_expansion(recbench, sharded_module, vbkjt_batch):
     tables = EmbeddingBagCollection(TABLES, device="meta")
     # A sharded module keeps to the kind of its first batch, so each kind gets its own.
     recbench.compare(
-        {kind: partial(sharded_module(tables, "table_wise"), b) for kind, b in batches.items()}
+        {kind: partial(sharded_module(tables, "table_wise"), b) for kind, b in batches.items()},
+        max_ratio=4,
     )
 
 

@@ -18,4 +18,5 @@ def test_hashing(recbench, sharded_module, vbkjt_batch, kind):
     fill_zch(hashed, seen)  # on CPU this leaves MPZCH in eval mode, where it only looks up
     record_zch_rates(recbench, hashed, [fresh])
     rows = vbkjt_batch(TABLES, distribution="power_law", variable=False)
-    recbench.compare({"plain": plain, kind: hashed}, inputs={"plain": [rows], kind: seen})
+    inputs = {"plain": [rows], kind: seen}
+    recbench.compare({"plain": plain, kind: hashed}, inputs=inputs, min_qps_ratio=0.15)

@@ -113,3 +113,24 @@ def test_own_metrics_are_gated(project, worse):
 )
 def test_misuse_is_named(first, test, phrase):
     assert "pytest_recbench/" not in first.check(test, "failed", phrase).text
+
+
+def test_a_gate_does_not_vanish_with_its_metric_or_its_measurement(new_project):
+    project = new_project().tests(
+        """
+        @pytest.mark.parametrize("dropped", ["metric", "measurement"])
+        def test_it(recbench, dropped):
+            recbench(int, name="kept", warmup=0, steps=1)
+            if setting("ALL", 0) and dropped == "metric":
+                recbench.record("hit_rate", 1)
+            elif setting("ALL", 0):
+                recbench(int, name="second", warmup=0, steps=1)
+        """
+    )
+    project.record(launches=1, ALL=1).succeeded()
+    run = project.run("--recbench-gate=exact")
+    run.check("test_it[metric]", "failed", "hit_rate was recorded, and is no longer measured")
+    run.check("test_it[measurement]", "failed", "#second was recorded, and is no longer measured")
+    project.record(launches=1).succeeded()
+    project.run("--recbench-gate=exact").succeeded()
+    assert list(project.baseline("timing")) == ["test_it[measurement]#kept", "test_it[metric]#kept"]

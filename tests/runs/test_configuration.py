@@ -65,6 +65,12 @@ def test_marker_forms_nest_and_the_closest_wins(project):
             @perf_benchmark(steps=4, world_size=2)
             def test_overrides(self): pass
 
+        @perf_benchmark(steps=7)
+        class TestSubclass(TestClass):
+            test_inherits = test_overrides = None
+            def test_subclass(self): pass
+
+        @perf_benchmark(steps=9)
         @pytest.mark.parametrize("x", [pytest.param(1, marks=perf_benchmark(steps=5))])
         def test_parameter(x): pass
         """
@@ -87,6 +93,7 @@ def test_marker_forms_nest_and_the_closest_wins(project):
         "test_bare": (1, 2),
         "test_inherits": (1, 3),
         "test_overrides": (2, 4),
+        "test_subclass": (1, 7),
         "test_parameter[1]": (1, 5),
         "test_unmarked": (2, 6),
     }

@@ -157,6 +157,16 @@ def test_same_name(recbench):
     recbench(tick, 10)
     recbench(tick, 10)
 
+def test_generator(recbench):
+    recbench(lambda: (tick(10) for _ in range(3)))
+
+def test_searching_a_plain_output_is_not_timed(recbench):
+    class Costly(list):
+        def __iter__(self):
+            tick(100)
+            return super().__iter__()
+    assert recbench(lambda: (tick(10), Costly([1]))).latency_p50_ms == 10
+
 def test_called_too_early(recbench):
     recbench(torch.ones(1))
 
@@ -211,7 +221,13 @@ def test_collectives_are_the_users_alone(run):
 
 
 @pytest.mark.parametrize(
-    "test", ["test_async_work_is_waited_for_once", "test_garbage", "test_threads"]
+    "test",
+    [
+        "test_async_work_is_waited_for_once",
+        "test_garbage",
+        "test_searching_a_plain_output_is_not_timed",
+        "test_threads",
+    ],
 )
 def test_checks_made_inside_the_ranks(run, test):
     run.check(test, "passed")
@@ -273,6 +289,7 @@ def test_world_sizes(run, size):
         ("test_no_measurement", "took no measurement"),
         ("test_same_name", "give each its own name="),
         ("test_called_too_early", "not recbench(model(batch))"),
+        ("test_generator", "whose code has not run"),
         ("test_async", "async test"),
     ],
 )

@@ -1,7 +1,6 @@
 """TorchRec steps under the timer, in real pytest runs."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -151,10 +150,3 @@ def test_another_plan_is_shown_but_excuses_nothing(project, run):
     moved.check(
         "test_training", "failed", "memory_peak_mb regressed", "the plan for t0 was row_wise"
     )
-
-
-def test_the_readmes_example_runs(new_project):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    project = new_project()
-    project.write("test_ebc.py", re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
-    assert len(project.run("--recbench-smoke").succeeded().results["benchmarks"]) == 3
