@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _NOT_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
 _WITHOUT_PAYLOAD = {"barrier", "monitored_barrier_", "recv_", "recv_any_source_", "irecv"}
@@ -45,9 +47,11 @@ class Census(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if FakeTensor in types or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+            return func(*args, **kwargs)  # a compiler is tracing, and nothing runs
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor first turns into plain operators
-        kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func.namespace != "profiler":
             self.operator_calls += 1

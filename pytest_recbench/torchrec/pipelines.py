@@ -14,7 +14,7 @@ from torchrec.distributed.train_pipeline.train_pipelines import TrainPipeline
 
 from pytest_recbench import values
 from pytest_recbench.errors import RecbenchError, UnsupportedError
-from pytest_recbench.measure.step import Feed, samples_shown
+from pytest_recbench.measure.step import Feed, samples_shown, whole
 from pytest_recbench.torchrec import workarounds
 
 _CLASSES = {
@@ -95,7 +95,12 @@ def pipeline_step(
         # As from a data loader: hiding the copy to the GPU is part of a pipeline's job.
         batches = [batch.to(torch.device("cpu")) for batch in batches]
         batches = [each.pin_memory() if hasattr(each, "pin_memory") else each for each in batches]
-    return PipelineStep(kind(model, optimizer, model.device, **options), batches)
+    step = PipelineStep(kind(model, optimizer, model.device, **options), batches)
+    if compiling := getattr(step.pipeline, "_compile_configs", None):
+        # It runs eagerly at first, and its steady state begins once it has compiled.
+        for _ in range(whole(compiling.compile_on_iter + 1, len(batches))):
+            step()
+    return step
 
 
 def _pipeline_class(pipeline: object) -> type:

@@ -50,10 +50,13 @@ def watching_sharded_modules(unwaited: dict[int, Any], modules: dict[int, Any]) 
 
 @functools.cache
 def _patch_sharded_calls() -> None:
+    # Compiled code must not see the watch, or it would recompile whenever that changes.
+    is_compiling = torch.compiler.is_compiling
+
     def wait_once(self: Any) -> Any:
         if self._result is None:
             self._result = Awaitable.wait(self)
-            if _Watch.unwaited:
+            if not is_compiling() and _Watch.unwaited:
                 _Watch.unwaited.pop(id(self), None)
         return self._result
 
@@ -61,7 +64,7 @@ def _patch_sharded_calls() -> None:
         if isinstance(self.forward, BaseForward):
             _refuse_call_beside_pipeline()
         output = super(ShardedModule, self).__call__(*args, **kwargs)
-        if _Watch.unwaited is not None and _Watch.modules is not None:
+        if not is_compiling() and _Watch.unwaited is not None and _Watch.modules is not None:
             _Watch.modules[id(self)] = self
             for part in output if type(output) is tuple else (output,):
                 if isinstance(part, LazyAwaitable) and part._result is None:

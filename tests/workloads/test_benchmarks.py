@@ -72,6 +72,13 @@ def test_compile(recbench):
     assert recbench(step).latency_p50_ms < 500
     assert len(compiled) == 1
 
+def test_whole_model_compiled(recbench, sharded_module, vbkjt_batch):
+    from torchrec.distributed.train_pipeline.train_pipelines import TorchCompileConfig
+    model = sharded_module(DLRMTrain(DLRM(bags(), 13, [64], [8, 1])), "table_wise")
+    batch = vbkjt_batch.with_dense(vbkjt_batch(TABLES, 8, variable=False))
+    without_a_compiler = TorchCompileConfig(backend="eager")
+    recbench(pipeline_step("pt2", model, [batch], compile_configs=without_a_compiler))
+
 def test_recompile(recbench):
     function = torch.compile(lambda x: x.sin(), backend="eager", dynamic=False)
     calls = itertools.count()
@@ -126,7 +133,8 @@ def test_timing_the_set_up_earns_a_warning(run):
 
 
 def test_compiling_is_outside_the_timing_and_a_recompile_is_reported(run):
-    assert "recompiled" not in str(run.benchmark("test_compile")["notes"])
+    for test in ("test_compile", "test_whole_model_compiled"):
+        assert "recompiled" not in str(run.benchmark(test)["notes"])
     assert "recompiled" in str(run.benchmark("test_recompile")["notes"])
 
 
