@@ -21,8 +21,9 @@ def one_of(what: str, value: object, known: Collection[_Name]) -> _Name:
             return name
     import difflib
 
-    close = difflib.get_close_matches(str(value), known, n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1)
+    guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
     raise RecbenchError(f"unknown {what} {value!r}.{guess} Choose from: {', '.join(known)}.")
 
 

@@ -176,8 +176,8 @@ def read_settings(config: pytest.Config) -> Settings:
             "recbench_tolerance", _ini(config, "recbench_tolerance")
         )
         found |= {name: config.getoption(f"recbench_{name}") for name in (*_SWITCHES, "update")}
-        found["share_gpus"] |= config.getini("recbench_share_gpus")
-    except (RecbenchError, ValueError, TypeError) as error:  # pytest raises the last two for ini
+        found["share_gpus"] |= _ini(config, "recbench_share_gpus") == "True"
+    except RecbenchError as error:
         raise pytest.UsageError(f"recbench: {error}") from None
     settings = Settings(**found)
     if settings.update and settings.smoke:
@@ -191,11 +191,13 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def _ini(config: pytest.Config, key: str) -> str:
-    value = config.getini(key)  # a TOML file may hold a number, a list or a table
-    if isinstance(value, dict):
-        return ",".join(f"{name}={share}" for name, share in value.items())
+    try:
+        value = config.getini(key)
+    except (ValueError, TypeError, pytest.UsageError) as error:
+        raise RecbenchError(f"{key}: {error}") from None
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    return text.strip().strip("\"'")
+    # pytest leaves quotes and trailing comments in an ini file's values.
+    return re.sub(r"\s+[#;].*", "", text).strip().strip("\"'")
 
 
 def _read(config: pytest.Config, option: _Option) -> Any:

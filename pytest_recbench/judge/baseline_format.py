@@ -96,7 +96,7 @@ def parse(content: bytes) -> BaselineFile:
     document = _object("the file", _decode(content))
     if "format" not in document:
         raise RecbenchError('the key "format" is missing')
-    version = values.whole_number('"format"', values.from_text(document["format"]))
+    version = values.whole_number('"format"', _number(document["format"]))
     if version > FORMAT:
         raise RecbenchError(
             f"it has format {version}, and this pytest-recbench reads up to format {FORMAT}: "
@@ -117,7 +117,7 @@ def _decode(content: bytes) -> object:
         if conflict := re.search(r"^(<{7}|={7}|>{7})", error.doc, re.MULTILINE):
             line = error.doc.count("\n", 0, conflict.start()) + 1
             raise RecbenchError(f"line {line} has a merge-conflict marker") from None
-        cause = error.msg
+        cause = f"{error.msg}, at {_line(error.doc[error.pos :][:20])}"
         if not error.doc.strip():
             cause = "the file is empty"
         elif re.search(r",\s*[]}]$", error.doc[: error.pos + 1][-200:]):
@@ -145,6 +145,14 @@ def _object(place: str, value: object, keys: Collection[str] | None = None) -> d
         for key in value:
             values.one_of(f"key in {place}:", key, keys)
     return value
+
+
+def _number(value: object) -> object:
+    """Other tools write 5 as "5" or 5.0."""
+    number = values.from_text(value)
+    if isinstance(number, float) and number.is_integer() and 0 < abs(number) < 2**53:
+        return int(number)
+    return number
 
 
 def _excerpt(value: object) -> str:
@@ -187,7 +195,7 @@ def _stored(entry: str, name: str, value: object) -> Stored:
         elif key == "better":
             values.one_of(f"value for {what}:", member, ("higher", "lower"))
         else:
-            members[key] = number = values.from_text(member)
+            members[key] = number = _number(member)
             if key in ("launches", "definition"):
                 values.whole_number(what, number)
             elif name in METRICS or key == "spread":

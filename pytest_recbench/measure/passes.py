@@ -41,9 +41,9 @@ class Passes:
     def run(
         self, steps: Mapping[str | None, Step], counts: Counts, memory: bool
     ) -> list[Measurement]:
-        self.peers.agree(_topic(steps, counts))
+        profiling = self.peers.agree(_topic(steps, counts), torch.autograd._profiler_enabled())
         notes = []
-        if memory and self.device.torch_device.type == "cpu" and torch.autograd._profiler_enabled():
+        if memory and self.device.torch_device.type == "cpu" and any(profiling):
             memory = False
             notes.append("Memory was not measured: that needs torch's profiler, which was in use.")
         timers = {name: Timer(step, self.device, self.peers) for name, step in steps.items()}

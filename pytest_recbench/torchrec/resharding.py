@@ -15,6 +15,7 @@ from pytest_recbench import values
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.torchrec import workarounds
 from pytest_recbench.torchrec.inspection import plan_of, sharded_parts
+from pytest_recbench.torchrec.support import gloo_move_problem
 
 _MOVABLE = ("table_wise", "column_wise")
 
@@ -99,8 +100,4 @@ def _obstacle(
         return "its collection has dense or data_parallel tables. Put those in another one"
     if len(ranks) != len(each["ranks"]):
         return f"give one rank for each of its {len(each['ranks'])} shard(s)"
-    if any(old == new for old, new in zip(each["ranks"], ranks, strict=True)):
-        return "a shard that stays would be sent to its own rank, and hang. Move all, or none"
-    if len(set(each["ranks"])) < len(ranks) or len(set(ranks)) < len(ranks):
-        return "two shards of a table on one rank abort the move. Give each shard its own rank"
-    return None
+    return gloo_move_problem(each["ranks"], ranks, part._env.process_group)

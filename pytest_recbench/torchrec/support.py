@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
 from torchrec import PoolingType
 
 from pytest_recbench.errors import UnsupportedError
@@ -46,4 +51,18 @@ def _table_problem(
         return "the CPU has only the fused and dense kernels"
     if sharding == "grid_shard" and part.tables[table].pooling == PoolingType.MEAN:
         return "grid_shard gives wrong values for MEAN pooling. Use table_row_wise or column_wise"
+    return None
+
+
+def gloo_move_problem(old: Sequence[int], new: Sequence[int], group: Any) -> str | None:
+    """Why Gloo cannot move a table's shards from these ranks to those."""
+    if dist.get_backend(group) != "gloo":
+        return None
+    pairs = list(
+        zip(old, new, strict=True) if len(old) == len(new) else itertools.product(old, new)
+    )
+    if any(source == target for source, target in pairs):
+        return "a shard that stays would be sent to its own rank, and hang. Move all, or none"
+    if len(set(pairs)) < len(pairs):
+        return "two shards between the same ranks abort the move. Give each shard its own rank"
     return None

@@ -23,6 +23,7 @@ from torchrec.modules import utils as module_utils
 from torchrec.quant.embedding_modules import MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS
 
 from pytest_recbench.errors import UnsupportedError
+from pytest_recbench.torchrec.support import gloo_move_problem
 
 _PIPELINE_PACKAGE = "torchrec.distributed.train_pipeline"
 
@@ -147,17 +148,21 @@ def guard_against_known_faults() -> None:
     _patch_sharded_calls()
     _refuse_uneven_backward_on_gloo()
     _refuse_variable_sequence_backward_on_cpu()
-    _forget_feature_order_after_resharding()
+    _mend_resharding()
     _mend_pipelines()
 
 
 @functools.cache
-def _forget_feature_order_after_resharding() -> None:
-    """1.8, 1.9: what was cached about the order of features outlives a move: outputs go wrong."""
+def _mend_resharding() -> None:
+    """1.8, 1.9: some moves hang, and the cached order of features outlives the others."""
     update_shards = ShardedEmbeddingBagCollection.update_shards
 
-    def update_and_forget(self: Any, *args: Any, **kwargs: Any) -> None:
-        update_shards(self, *args, **kwargs)
+    def update_and_forget(self: Any, changed_sharding_params: Any, env: Any, device: Any) -> None:
+        for table, moved in changed_sharding_params.items():
+            old = self.module_sharding_plan[table].ranks
+            if problem := gloo_move_problem(old, moved.ranks, env.process_group):
+                raise UnsupportedError(f"{table!r} cannot move to {moved.ranks}: {problem}.")
+        update_shards(self, changed_sharding_params, env, device)
         self._has_features_permute = True
         self._inverse_indices_permute_indices = None
         self._kjt_key_indices = {}

@@ -68,6 +68,13 @@ def test_encodings_and_line_ends(encoding):
     assert parse(CLEAN.replace("\n", "\r\n").encode(encoding)) == parse(CLEAN.encode())
 
 
+def test_numbers_as_other_tools_write_them():
+    rewritten = (
+        CLEAN.replace('t": 1,', 't": 1.0,').replace(": 5,", ": 5.0,").replace("1000", '"1000"')
+    )
+    assert render(parse(rewritten.encode())) == CLEAN
+
+
 @pytest.mark.parametrize("typed", [0.1, "0.1", "10%", " 10 % ", "1e-1"])
 def test_spellings_of_a_tolerance(typed):
     file = parse(CLEAN.replace('"tolerance": 0.1', f'"tolerance": {json.dumps(typed)}').encode())
@@ -101,6 +108,7 @@ BROKEN = {
     "twins": (CLEAN.replace('"hits"', '"qps"'), '"qps" stands twice'),
     "misplaced": (CLEAN.replace("qps", "memory_peak_mb"), "belongs in the file under cpu-gloo/"),
     "cut": (CLEAN[:200], "line 7"),
+    "comment": ("// note\n" + CLEAN, 'line 1, column 1: Expecting value, at "// note'),
     "empty": ("", "the file is empty"),
     "list": ("[]", "must be a JSON object"),
     "deep": ("[" * 10**6, "nested too deeply"),

@@ -36,6 +36,8 @@ def test_bad_markers_are_errors_at_collection(project):
     ("args", "phrase"),
     [
         (["--recbench-fail-on=regresed"], "Did you mean 'regressed'?"),
+        (["-o", "recbench_gate=EXACT  # on CI"], "'EXACT'. Did you mean 'exact'?"),
+        (["-o", "recbench_share_gpus=maybe"], "recbench_share_gpus: "),
         (["--recbench-profile=../up"], "names a folder"),
         (["-o", "recbench_timeout=soon"], "recbench_timeout must be a finite number"),
         (["-o", "recbench_tolerance=qps=10"], "ambiguous"),

@@ -101,6 +101,15 @@ def test_garbage(recbench):
     assert not any(states[-100:]) and gc.isenabled()
     assert sum(type(thing) is Cycle for thing in gc.get_objects()) <= 10
 
+@perf_benchmark(max_latency_ms=1)
+@pytest.mark.parametrize("tracer", ["cProfile", "tracemalloc", "torch"])
+def test_traced(recbench, multi_gpu, tracer):
+    import cProfile, tracemalloc
+    if multi_gpu.rank == 1:
+        profilers = {"cProfile": cProfile.Profile().enable, "tracemalloc": tracemalloc.start}
+        profilers.get(tracer, lambda: torch.autograd.profiler.profile().__enter__())()
+    recbench(tick, 10, warmup=0, steps=2)
+
 def test_zero_duration(recbench):
     recbench(lambda: None, samples=1, warmup=0, steps=1)
 
@@ -246,6 +255,12 @@ def test_warm_up_outlasts_a_slow_start(run):
 def test_drift_is_reported(run):
     assert "drifted" in " ".join(run.benchmark("test_drift")["notes"])
     assert "drifted" not in " ".join(run.benchmark("test_slow_start")["notes"])
+
+
+@pytest.mark.parametrize("tracer", ["cProfile", "tracemalloc", "torch"])
+def test_a_tracer_on_one_rank_leaves_the_timings_unjudged(run, tracer):
+    run.check(f"test_traced[{tracer}]", "passed")
+    assert "neither judged nor recorded" in str(run.benchmark(f"test_traced[{tracer}]")["notes"])
 
 
 def test_a_p99_limit_gets_enough_steps(run):

@@ -15,6 +15,7 @@ from pytest_recbench.torchrec import reshard, sharding_plan
 # In this order the features need no permuting before the move, and do after it.
 IN_ORDER = {f"t{i}": table_wise(rank=0) for i in range(3)}
 MIXED = {"t0": table_wise(rank=0), "t1": column_wise(ranks=[0, 1]), "t2": row_wise()}
+BAGS_IN_DLRM = "sparse_arch.embedding_bag_collection"
 
 
 def train_alike(model, twin, *inputs):
@@ -74,8 +75,16 @@ def test_torchrecs_own_reshard_is_right_too(sharded_module, vbkjt_batch):
     inputs = torch.rand(8, 4), vbkjt_batch(tiny.tables(), 8, variable=False)
     train_alike(model, twin, *inputs)
     delta = output_sharding_plans_delta(model.plan.plan, target.plan.plan, True)
-    model.reshard(delta, "sparse_arch.embedding_bag_collection")
+    model.reshard(delta, BAGS_IN_DLRM)
     train_alike(model, twin, *inputs)
+
+
+def test_torchrecs_own_reshard_is_refused_where_it_would_hang(sharded_module):
+    model = sharded_module(tiny.dlrm(), plan=MIXED)
+    target = sharded_module(tiny.dlrm(), plan=MIXED | {"t1": column_wise(ranks=[0])})
+    delta = output_sharding_plans_delta(model.plan.plan, target.plan.plan, True)
+    with pytest.raises(RecbenchError, match="hang"):
+        model.reshard(delta, BAGS_IN_DLRM)
 
 
 @pytest.mark.parametrize(
