@@ -40,6 +40,14 @@ def write_lock(path: Path) -> BaseFileLock:
     return machine_lock(f"write-{bucket}")
 
 
+def write_report(path: Path, text: str) -> None:
+    if path.exists() and not path.is_file():
+        path.write_text(text, "utf-8", "backslashreplace")  # a pipe or a device is not replaced
+        return
+    with write_lock(path):
+        write_atomically(path, text)
+
+
 def write_atomically(path: Path, text: str) -> bytes:
     """Replace the file whole or not at all, and return its bytes. Hold its `write_lock`."""
     content = text.encode("utf-8", "backslashreplace")

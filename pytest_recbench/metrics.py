@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Kind = Literal["timing", "exact"]
 Better = Literal["higher", "lower"]
+Verdict = Literal["regressed", "changed", "inconclusive", "new", "improved", "pass"]
 
 KINDS: tuple[Kind, ...] = ("exact", "timing")
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)  # worst first
 MB = 2**20
 
 

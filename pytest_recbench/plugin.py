@@ -11,12 +11,10 @@ import pytest
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.hooks import marker
 from pytest_recbench.hooks.fixtures import multi_gpu, recbench, sharded_module, vbkjt_batch
-from pytest_recbench.hooks.options import SETTINGS, add_options, read_settings
+from pytest_recbench.hooks.options import SECOND_PYTEST, SETTINGS, add_options, read_settings
 from pytest_recbench.hooks.reporter import Reporter
 
 __all__ = ["multi_gpu", "recbench", "sharded_module", "vbkjt_batch"]
-
-SPAWNED_RANK_PLUGIN = "recbench-spawned-rank"
 
 _TORCHRUN_VARIABLES = {"TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _INSIDE_JOB = "RECBENCH_INSIDE_JOB"  # a pytest that a test starts is no worker of torchrun's
@@ -35,9 +33,28 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     marker.register_markers(config)
-    config.stash[SETTINGS] = read_settings(config)
+    config.stash[SETTINGS] = settings = read_settings(config)
+    if settings.has_base and not config.pluginmanager.has_plugin(SECOND_PYTEST):
+        _find_base(config, settings.against)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Reporter(config), "recbench-reporter")
+
+
+def _find_base(config: pytest.Config, ref: str | None) -> None:
+    """Before collection, so that a wrong ref costs no time."""
+    from pytest_recbench.against.git import BASE_COMMIT, resolve
+
+    try:
+        if _is_in_job():
+            raise RecbenchError("a base cannot be measured under torchrun: use stored baselines")
+        if ref:
+            config.stash[BASE_COMMIT] = resolve(ref, config.rootpath)
+    except RecbenchError as error:
+        raise pytest.UsageError(f"recbench: {error}") from None
+
+
+def _is_in_job() -> bool:
+    return os.environ.keys() >= _TORCHRUN_VARIABLES and _INSIDE_JOB not in os.environ
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -86,7 +103,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
     runs_nothing = config.option.collectonly or config.getoption("setupplan", False)
-    if runs_nothing or config.pluginmanager.has_plugin(SPAWNED_RANK_PLUGIN):
+    if runs_nothing or config.pluginmanager.has_plugin(SECOND_PYTEST):
         return (yield)
     specs = _specs(session.items)
     environment = config.stash.get(_FIRST_ENVIRONMENT, dict(os.environ))
@@ -94,7 +111,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         for item in specs:
             item.add_marker(pytest.mark.skip(reason="pytest-recbench runs ranks on Linux only"))
         return (yield)
-    if os.environ.keys() >= _TORCHRUN_VARIABLES and _INSIDE_JOB not in os.environ:
+    if _is_in_job():
         # Even with no test of ours: another worker may have collected some, and waits to hear.
         from pytest_recbench.hooks.torchrun import supervising_in_job as supervising
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from pytest_recbench.metrics import METRICS, RATIOS, Limit, Metric
 
@@ -69,10 +69,6 @@ class BenchmarkResult(_Figures):
     time_ratio = _Figure()
     qps_ratio = _Figure()
 
-    @classmethod
-    def from_plain(cls, data: Mapping[str, Any]) -> BenchmarkResult:
-        return cls(**{**data, "ranks": tuple(RankResult(**rank) for rank in data["ranks"])})
-
 
 @dataclass(frozen=True)
 class RankSample:
@@ -85,6 +81,32 @@ class RankSample:
 
 
 @dataclass(frozen=True)
+class Part:
+    """What one operator, collective or Python function adds to a step."""
+
+    kind: Literal["operator", "collective", "function"]
+    name: str
+    ms: float  # the mean over ranks, without what it calls
+    worst_ms: float
+    worst_rank: int
+    calls: float  # over all ranks
+    mb: float = 0.0  # allocated, or for a collective sent, over all ranks
+    site: str = ""  # where a function is, or which one calls an operator
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Where a profiled step's time and memory go. The first three have a figure for each rank."""
+
+    work_ms: tuple[float, ...]
+    wait_ms: tuple[float, ...]  # in collectives
+    held_mb: tuple[float, ...]  # between steps
+    parts: tuple[Part, ...]
+    least_ms: float = 0.0  # a part that is not listed may have taken up to this
+    step_ms: tuple[float, ...] = ()  # quantiles of the timed steps, kept with a recording
+
+
+@dataclass(frozen=True)
 class Measurement:
     """A result, with all else that the judge needs to know about it."""
 
@@ -93,22 +115,19 @@ class Measurement:
     versions: Mapping[str, str] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
     custom: tuple[Metric, ...] = ()
-    is_variant: bool = False  # of `recbench.compare`: its timings are judged as ratios alone
+    variant_of: str | None = None  # in a `recbench.compare`, the name of its first variant
     anchors_limits: bool = False  # the first variant, where another has a limit on its ratio
     slowed_by: str | None = None  # a tracer that makes the timings worthless
     notes: tuple[str, ...] = ()
+    step_ms: tuple[tuple[float, ...], ...] = ()  # by rank, and thinned out
+    turns_ms: tuple[float, ...] = ()  # the median step of each turn that the base's ranks matched
+    machine: Mapping[str, float] = field(default_factory=dict)  # its state during the timing
+    breakdown: Breakdown | None = None
+
+    @property
+    def is_variant(self) -> bool:
+        return self.variant_of is not None
 
     @property
     def definitions(self) -> dict[str, Metric]:
         return METRICS | RATIOS | {metric.name: metric for metric in self.custom}
-
-    @classmethod
-    def from_plain(cls, data: Mapping[str, Any]) -> Measurement:
-        """The inverse of `dataclasses.asdict` and a trip through JSON."""
-        rebuilt = {
-            "result": BenchmarkResult.from_plain(data["result"]),
-            "limits": tuple(Limit(*limit) for limit in data["limits"]),
-            "custom": tuple(Metric(*metric) for metric in data["custom"]),
-            "notes": tuple(data["notes"]),
-        }
-        return cls(**{**data, **rebuilt})

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_recbench.launch.launcher import Launch
 from pytest_recbench.launch.referee import Trouble
+from pytest_recbench.launch.team import Launch
 
 # torch prints this when the memory pass frees a tensor from before it. That is allowed for.
 _OUR_NOISE = re.compile(r"^.*Memory block of unknown size was allocated before.*\n?", re.MULTILINE)

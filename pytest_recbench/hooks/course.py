@@ -1,250 +1,185 @@
-"""The course of one distributed test: place it, launch until the verdict is firm, and record."""
+"""The course of one distributed test: place it, and launch it until its verdict is firm."""
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import pytest
 
+from pytest_recbench.against.side import BaseFails, BaseSide
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.hooks.conclusion import Conclusion, Ending
+from pytest_recbench.hooks.dossier import Dossier
 from pytest_recbench.hooks.marker import Spec, name_in_file
 from pytest_recbench.hooks.options import SETTINGS
-from pytest_recbench.judge.baseline_format import entry_key
-from pytest_recbench.judge.recording import noisy_metrics, recordable, retired_entry, updated_entry
-from pytest_recbench.judge.store import BaselinePair, BaselineStore
-from pytest_recbench.judge.verdicts import (
-    Check,
-    Judgement,
-    Rules,
-    judge,
-    steps_needed,
-    without_measurements,
-)
-from pytest_recbench.launch.launcher import Launch, Launcher, Request
+from pytest_recbench.hooks.settlement import Settlement
+from pytest_recbench.judge.rules import Rules
+from pytest_recbench.judge.store import BaselineStore
+from pytest_recbench.launch.launcher import Launcher, Request
+from pytest_recbench.launch.order import Errand
 from pytest_recbench.launch.placement import CannotRunHere, place
-from pytest_recbench.report.commands import update_command
+from pytest_recbench.launch.team import Launch
 from pytest_recbench.report.failure import failure_message
-from pytest_recbench.report.outcome import BenchmarkOutcome, Finding
+from pytest_recbench.report.junit import junit_properties
+from pytest_recbench.report.outcome import BenchmarkOutcome
 from pytest_recbench.report.progress import Progress
-from pytest_recbench.results import Measurement
-from pytest_recbench.stack.launches import stack_launches
+from pytest_recbench.report.trace_file import trace_prefix, write_traces
 
 
 @dataclass
-class _Evidence:
-    """A benchmark's launches so far."""
-
+class _Trial:
+    item: pytest.Item
+    request: Request
+    progress: Progress
+    notes: list[str]
     last: Launch = field(default_factory=Launch)
-    by_name: dict[str | None, list[Measurement]] = field(default_factory=dict)
-    judgements: list[Judgement] = field(default_factory=list)
-    retired: list[str] = field(default_factory=list)  # recorded, but no longer measured
-
-    def add(self, launch: Launch) -> None:
-        names = [measurement.result.name for measurement in launch.measurements]
-        if not names:
-            raise RecbenchError(
-                "the test uses the recbench fixture, but took no measurement: call recbench(fn)"
-            )
-        if self.by_name and names != list(self.by_name):
-            raise RecbenchError(
-                f"one launch took the measurements {list(self.by_name)}, and the next {names}"
-            )
-        for measurement in launch.measurements:
-            if launch.was_debugged:
-                measurement = replace(measurement, slowed_by="a debugger")
-            self.by_name.setdefault(measurement.result.name, []).append(measurement)
 
 
 class Course:
     def __init__(
-        self, config: pytest.Config, specs: Mapping[pytest.Item, Spec], launcher: Launcher
+        self,
+        config: pytest.Config,
+        specs: Mapping[pytest.Item, Spec],
+        launcher: Launcher,
+        base: BaseSide | None = None,
     ) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._specs = specs
         self._numbers = {item: number for number, item in enumerate(specs)}
         self._launcher = launcher
+        self._base = base
         self._store = BaselineStore(self._settings.baselines, config.rootpath)
 
     def conclude(self, item: pytest.Item, plugin_timeout: float | None) -> Conclusion:
-        spec, evidence = self._specs[item], _Evidence()
-        ending = outcome = None
+        trial = ending = outcome = None
         try:
-            request, notes = self._request(item, plugin_timeout)
-            progress = Progress(self._config, item.nodeid)
-            if spec.timed:
-                self._gather(item, request, evidence, progress)
+            trial = self._trial(item, plugin_timeout)
+            if self._specs[item].timed:
+                outcome = self._benchmark(trial)
             else:
-                evidence.last = self._launcher.launch(request, progress.show)
-            if spec.timed and not evidence.last.culprit:
-                outcome, ending = self._settle(item, request, evidence, notes)
+                self._choose_start(trial, None)
+                trial.last = self._launcher.launch(trial.request, trial.progress.show)
         except CannotRunHere as reason:
             ending = Ending("skipped", "setup", str(reason))
         except RecbenchError as error:
             ending = Ending("failed", "call", f"recbench: {error}")
-        conclusion = Conclusion.of_launch(evidence.last)
+        conclusion = Conclusion.of_launch(trial.last if trial else Launch())
+        if outcome:
+            conclusion.outcome = outcome.to_json()
+            conclusion.properties += junit_properties(outcome)
+            if any(finding.failing for finding in outcome.findings):
+                ending = Ending("failed", "call", failure_message(outcome))
         conclusion.ending = conclusion.ending or ending
-        conclusion.outcome = outcome.to_json() if outcome else None
         return conclusion
 
-    def _request(
-        self, item: pytest.Item, plugin_timeout: float | None
-    ) -> tuple[Request, list[str]]:
+    def _trial(self, item: pytest.Item, plugin_timeout: float | None) -> _Trial:
         spec, settings, crew = self._specs[item], self._settings, self._launcher.crew
         sites = crew.sites(spec.world_size)
         nodes = len({post.node for post in crew.posts(spec.world_size)})
         placement = place(spec, settings, sites, nodes)
-        start, start_note = self._launcher.choose_start(settings.start, placement.profile.device)
         timeout = spec.timeout or settings.timeout
         timeout = min(timeout, plugin_timeout) if plugin_timeout else timeout
-        notes = [*placement.notes, *filter(None, [start_note])]
+        notes = list(placement.notes)
         if placement.world_size != spec.world_size:
             notes.append(f"Ran on all {placement.world_size} workers of the torchrun job.")
-        return Request(self._numbers[item], placement, start, timeout, 1), notes
+        request = Request(self._numbers[item], placement, settings.start, timeout)
+        return _Trial(item, request, Progress(self._config, item.nodeid), notes)
 
-    def _gather(
-        self, item: pytest.Item, request: Request, evidence: _Evidence, progress: Progress
-    ) -> None:
-        settings, test = self._settings, self._stored_name(item, request)
+    def _choose_start(self, trial: _Trial, obstacle: str | None) -> None:
+        device = trial.request.placement.profile.device
+        start, note = self._launcher.choose_start(self._settings.start, device, obstacle)
+        trial.request = replace(trial.request, start=start)
+        trial.notes += filter(None, [note])
+
+    def _benchmark(self, trial: _Trial) -> BenchmarkOutcome | None:
+        """None where a rank went wrong."""
+        settings, dossier = self._settings, self._open_dossier(trial)
+        self._choose_start(trial, self._pair(self._base, trial, dossier) if self._base else None)
+        while dossier.count == 0 or (dossier.wants_more(settings) and not trial.last.was_debugged):
+            trial.progress.prefix = self._purpose(dossier.count + 1)
+            trial.last = self._launcher.launch(trial.request, trial.progress.show)
+            if trial.last.culprit:
+                return None
+            if trial.last.base:
+                _hear_base(trial.last.base, trial, dossier)
+            dossier.add(trial.last)
+        settlement = Settlement(trial.item, dossier, trial.request, self._store, trial.notes)
+        explanation = None
+        if settlement.wants_explanation or settings.trace:
+            explanation = self._explain(trial, settlement.wants_explanation)
+        return settlement.settle(explanation, self._base.label if self._base else None)
+
+    def _open_dossier(self, trial: _Trial) -> Dossier:
+        settings, spec = self._settings, self._specs[trial.item]
+        placement = trial.request.placement
+        # A torchrun job of another size must not take the place of the test's own entries.
+        suffix = "" if placement.world_size == spec.world_size else f"@ws{placement.world_size}"
+        test = name_in_file(trial.item) + suffix
         rules = Rules(
             settings.command_line_tolerance,
-            self._specs[item].tolerance,
+            spec.tolerance,
             settings.ini_tolerance,
             settings.gate == "all",
             settings.max_launches,
         )
-        baselines = (
-            None if settings.smoke else self._store.load(request.placement.profile, item.path)
-        )
-        stored = baselines.of_test(test) if baselines else {}
-        request = replace(request, min_steps=steps_needed(stored.values(), rules))
-        count = 0
-        while count == 0 or self._wants_more(evidence, count):
-            count += 1
-            purpose = "to confirm a change" if count > 1 else ""
-            if settings.update and count <= settings.record_launches:
-                purpose = f"of {settings.record_launches}"
-            progress.prefix = f"launch {count} {purpose}".rstrip() + ": "
-            evidence.last = self._launcher.launch(request, progress.show)
-            if evidence.last.culprit:
-                return
-            evidence.add(evidence.last)
-            evidence.judgements = [
-                _judgement(launches, baselines, entry_key(test, name), rules)
-                for name, launches in evidence.by_name.items()
-            ]
-            taken = {entry_key(test, name) for name in evidence.by_name}
-            evidence.retired = sorted(k for k in stored.keys() - taken if stored[k].has_figures)
-            evidence.judgements[0] = without_measurements(evidence.judgements[0], evidence.retired)
+        baselines = None if settings.smoke else self._store.load(placement.profile, trial.item.path)
+        min_steps = rules.steps_needed(baselines.of_test(test).values() if baselines else ())
+        trial.request = replace(trial.request, errand=Errand(min_steps))
+        return Dossier(test, rules, baselines, settings.has_base)
 
-    def _wants_more(self, evidence: _Evidence, count: int) -> bool:
+    def _pair(self, base: BaseSide, trial: _Trial, dossier: Dossier) -> str | None:
+        """Find the test in the base. Returns why the base's ranks cannot be forked, if so."""
+        try:
+            theirs = base.find(trial.item, trial.progress.show)
+        except BaseFails as failure:
+            dossier.base_changes.append(f"the base cannot run: {failure}")
+            return None
+        trial.notes += base.notes
+        if theirs is None:
+            return None
+        for key, value in theirs.needs.items():
+            if (ours := getattr(self._specs[trial.item], key)) != value:
+                dossier.base_changes.append(f"{key} was {value}, and is now {ours}")
+        if dossier.base_changes:
+            return None
+        trial.request = replace(trial.request, rival=theirs.rival)
+        return theirs.fork_obstacle and f"in the base, {theirs.fork_obstacle}"
+
+    def _purpose(self, launch: int) -> str:
         settings = self._settings
-        if settings.smoke or evidence.last.was_debugged:
-            return False
-        open_checks = [c for each in evidence.judgements for c in each.checks if not c.settled]
-        if settings.update:
-            if any(each.breaks_a_limit for each in evidence.judgements):
-                return False
-            if count < settings.record_launches:
-                return True
-            open_checks = [check for check in open_checks if check.against == "limit"]
-        return bool(open_checks) and count < settings.max_launches
+        if settings.update and launch <= settings.record_launches:
+            return f"launch {launch} of {settings.record_launches}: "
+        if settings.has_base:
+            return f"launch {launch} of at most {settings.max_launches}: "
+        return f"launch {launch}{' to confirm a change' * (launch > settings.min_launches)}: "
 
-    def _settle(
-        self, item: pytest.Item, request: Request, evidence: _Evidence, notes: list[str]
-    ) -> tuple[BenchmarkOutcome, Ending | None]:
-        settings, profile = self._settings, request.placement.profile
-        test = self._stored_name(item, request)
-        judgements = evidence.judgements
-        records = settings.update and not any(each.breaks_a_limit for each in judgements)
-        if records:
-            updates = {
-                entry_key(test, name): functools.partial(updated_entry, launches)
-                for name, launches in evidence.by_name.items()
-            }
-            retired = dict.fromkeys(evidence.retired, retired_entry)
-            self._store.update(profile, item.path, {**retired, **updates})
-        elif settings.update:
-            notes = [*notes, "A benchmark that breaks a fixed limit is not recorded."]
-        if settings.smoke:
-            notes = [*notes, "--recbench-smoke: one cold step each, and no verdicts."]
-        elif settings.gate == "exact":
-            notes = [*notes, "--recbench-gate=exact: timings are shown, but not gated."]
-
-        findings = []
-        for judgement, launches in zip(judgements, evidence.by_name.values(), strict=True):
-            own_notes = _notes_of(launches)
-            if records and (noisy := noisy_metrics(launches)):
-                own_notes.append(
-                    f"The launches disagreed on {' and '.join(noisy)}, so only large changes will "
-                    "be caught. Record on a quieter machine, and seed all random data."
-                )
-            elif not settings.update:
-                own_notes += self._other_hardware(item, request, judgement)
-            recorded = {metric.kind for metric in recordable(launches)} if records else set()
-            first = launches[0]
-            findings.append(
-                Finding(judgement, first.workload, first.versions, sorted(recorded), own_notes)
-            )
-        outcome = BenchmarkOutcome(
-            item.nodeid,
-            "measured",
-            profile.name,
-            profile.backend,
-            request.start,
-            findings,
-            notes,
-            update_command(self._config),
+    def _explain(self, trial: _Trial, profiles: bool) -> Launch | None:
+        """A launch of its own, so that neither a profiler nor its crash can touch a verdict."""
+        folder = self._settings.trace
+        prefix = folder and trace_prefix(folder, trial.item.nodeid)
+        errand = replace(
+            trial.request.errand, explains=profiles, trace_prefix=str(prefix) if prefix else None
         )
-        failing = [(each, checks) for each in findings if (checks := self._failing(each.judgement))]
-        if not failing:
-            return outcome, None
-        message = failure_message(outcome, failing, update_command(self._config, item))
-        return outcome, Ending("failed", "call", message)
-
-    def _failing(self, judgement: Judgement) -> list[Check]:
-        # An update accepts any change from the baseline, but not a broken limit.
-        return [
-            check
-            for check in judgement.checks
-            if check.verdict in self._settings.fail_on
-            and (check.against == "limit" or not self._settings.update)
-        ]
-
-    def _stored_name(self, item: pytest.Item, request: Request) -> str:
-        """A torchrun job of another size must not take the place of the test's own entries."""
-        size = request.placement.world_size
-        return name_in_file(item) + ("" if size == self._specs[item].world_size else f"@ws{size}")
-
-    def _other_hardware(
-        self, item: pytest.Item, request: Request, judgement: Judgement
-    ) -> list[str]:
-        if not any(c.verdict == "new" and c.kind == "timing" for c in judgement.checks):
-            return []
-        profile = request.placement.profile
-        key = entry_key(self._stored_name(item, request), judgement.result.name)
-        others = self._store.on_other_hardware(profile, item.path, key)
-        if not others:
-            return []
-        return [f"No timings are recorded for {profile.name}, only for {', '.join(others)}."]
+        trial.progress.prefix = "a launch to profile the step: "
+        launch = self._launcher.launch(replace(trial.request, errand=errand), trial.progress.show)
+        if culprit := launch.culprit or (launch.base and launch.base.culprit):
+            cause = culprit.text.partition("\n")[0]
+            trial.notes.append(f"{trial.item.name} could not be profiled: {cause}")
+            return None
+        if prefix:
+            write_traces(prefix, launch.traces, launch.base.traces if launch.base else [])
+            trial.notes.append(f"Traces for Perfetto are in {folder}.")
+        return launch
 
 
-def _judgement(
-    launches: Sequence[Measurement], baselines: BaselinePair | None, key: str, rules: Rules
-) -> Judgement:
-    if baselines is None:
-        return Judgement(stack_launches([each.result for each in launches]), len(launches), ())
-    return judge(launches, baselines[key], rules)
-
-
-def _notes_of(launches: Sequence[Measurement]) -> list[str]:
-    # What one launch in many reports, such as drift, was that launch's bad luck.
-    counts = Counter(note for launch in launches for note in launch.notes)
-    notes = [note for note, count in counts.items() if 2 * count >= len(launches)]
-    if tracer := next((launch.slowed_by for launch in launches if launch.slowed_by), None):
-        notes.append(f"Timings were neither judged nor recorded, because {tracer} slowed them.")
-    return notes
+def _hear_base(launch: Launch, trial: _Trial, dossier: Dossier) -> None:
+    if launch.leak:
+        raise RecbenchError(f"the base cannot be told apart from the work tree: {launch.leak}")
+    if culprit := launch.culprit:
+        trial.request = replace(trial.request, rival=None)
+        if culprit.kind in ("skipped", "xfailed"):
+            trial.notes.append(f"The base {culprit.kind} {trial.item.name}: {culprit.text}")
+        else:
+            dossier.base_changes.append(f"the test fails on the base: {culprit.text}")

@@ -1,4 +1,4 @@
-"""Gathers what each benchmark's report carries, and ends the run with the summary."""
+"""Gathers what each benchmark's report carries, and ends the run with the summary and the files."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 # The attribute of a test report that holds a BenchmarkOutcome as JSON, which xdist can carry.
 REPORT_ATTRIBUTE = "recbench_outcome"
 JOB_FOLLOWER = pytest.StashKey[bool]()
+
+_ORDERLY_ENDS = (
+    pytest.ExitCode.OK,
+    pytest.ExitCode.TESTS_FAILED,
+    pytest.ExitCode.NO_TESTS_COLLECTED,
+)
 
 
 class Reporter:
@@ -36,26 +42,33 @@ class Reporter:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         settings = self._settings
-        if self._config.option.collectonly or not (settings.require or settings.json):
+        if self._config.option.collectonly or not (settings.require or settings.reports):
             return
+        from pytest_recbench.report.formats import write_reports
         from pytest_recbench.report.requirements import unmet_requirements
-        from pytest_recbench.report.results_file import write_results
 
         outcomes = list(self._outcomes.values())
         self._problems = unmet_requirements(outcomes, settings.require)
-        if settings.json and JOB_FOLLOWER not in self._config.stash:
-            try:
-                write_results(settings.json, outcomes)
-            except OSError as error:
-                self._problems.append(f"cannot write the results to {settings.json}: {error}")
-        if self._problems and session.exitstatus in (
-            pytest.ExitCode.OK,
-            pytest.ExitCode.NO_TESTS_COLLECTED,
-        ):
+        if JOB_FOLLOWER not in self._config.stash:
+            # Or the report of a run that was cut short would look like that of a good one.
+            cut_short = ["pytest stopped early, with an error or an interruption: see its output"]
+            has_stopped = session.exitstatus not in _ORDERLY_ENDS
+            problems = self._problems + cut_short * has_stopped
+            self._problems += write_reports(settings.reports, outcomes, problems)
+        if self._problems and session.exitstatus in _ORDERLY_ENDS:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if (self._outcomes or self._problems) and JOB_FOLLOWER not in self._config.stash:
-            from pytest_recbench.report.summary import write_summary
+        if not (self._outcomes or self._problems) or JOB_FOLLOWER in self._config.stash:
+            return
+        from pytest_recbench.report.summary import summary_lines
 
-            write_summary(terminalreporter, list(self._outcomes.values()), self._problems)
+        outcomes, width = (
+            list(self._outcomes.values()),
+            self._config.get_terminal_writer().fullwidth,
+        )
+        terminalreporter.write_sep("=", "recbench")
+        for line, colour in summary_lines(outcomes, self._problems, width, self._settings.explain):
+            terminalreporter.write_line(line, **({colour: True} if colour else {}))
+        if self._settings.accept and not any(f.accepted_by for o in outcomes for f in o.findings):
+            terminalreporter.write_line("--recbench-accept matched no benchmark that needed it.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
@@ -12,16 +11,17 @@ from typing import Any
 
 import pytest
 
+from pytest_recbench.against.side import BaseSide
 from pytest_recbench.hooks.conclusion import Conclusion
 from pytest_recbench.hooks.course import Course
-from pytest_recbench.hooks.marker import Spec, uses_fixture
+from pytest_recbench.hooks.marker import Spec
 from pytest_recbench.hooks.options import SETTINGS
 from pytest_recbench.hooks.replay import Replay
 from pytest_recbench.hooks.reporter import REPORT_ATTRIBUTE
 from pytest_recbench.launch.crew import LocalCrew
 from pytest_recbench.launch.launcher import Launcher
 from pytest_recbench.launch.machine import this_machine
-from pytest_recbench.rank.entry import RankEntry
+from pytest_recbench.rank.entry import RankEntry, preload
 from pytest_recbench.report.outcome import BenchmarkOutcome
 
 Conclude = Callable[[pytest.Item, float | None], Conclusion]
@@ -36,9 +36,15 @@ def supervising(
     session: pytest.Session, specs: Mapping[pytest.Item, Spec], environment: Mapping[str, str]
 ) -> Iterator[None]:
     config = session.config
-    with contextlib.closing(start_crew(config, specs, environment)) as crew:
+    with contextlib.ExitStack() as stack:
+        crew = stack.enter_context(contextlib.closing(start_crew(config, specs, environment)))
+        base = None
+        if config.stash[SETTINGS].has_base:
+            files = dict.fromkeys(item.path for item, spec in specs.items() if spec.timed)
+            base = BaseSide(config, files, environment, crew.folder)
+            stack.callback(base.close)
         # Only now: the keeper's copies of the tests must stay as they are.
-        course = Course(config, specs, Launcher(crew))
+        course = Course(config, specs, Launcher(crew), base)
         config.pluginmanager.register(Supervisor(specs, course.conclude), "recbench-supervisor")
         yield
 
@@ -46,7 +52,7 @@ def supervising(
 def start_crew(
     config: pytest.Config, specs: Mapping[pytest.Item, Spec], environment: Mapping[str, str]
 ) -> LocalCrew:
-    _preload(specs)
+    preload(specs)
     wants_gpus = config.stash[SETTINGS].device != "cpu" and any(
         spec.device != "cpu" for spec in specs.values()
     )
@@ -63,14 +69,11 @@ def start_crew(
     return LocalCrew(RankEntry(config, list(specs), environment), machine, folder)
 
 
-def _preload(specs: Mapping[pytest.Item, Spec]) -> None:
-    """Import once what every forked rank would otherwise import for itself."""
-    from pytest_recbench.torchrec.install import import_problem
-
-    functions = [item for item in specs if isinstance(item, pytest.Function)]
-    for fixture, module in (("sharded_module", "sharding"), ("vbkjt_batch", "batches")):
-        if any(uses_fixture(item, fixture) for item in functions) and not import_problem():
-            importlib.import_module(f"pytest_recbench.torchrec.{module}")
+def _reason(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext).partition("\n")[0]
 
 
 class Supervisor:
@@ -112,7 +115,7 @@ class Supervisor:
         if self._specs[item].timed and (report.when == "call" or not report.passed):
             if outcome is None:
                 status = "skipped" if report.skipped else "failed"
-                outcome = BenchmarkOutcome(item.nodeid, status).to_json()
+                outcome = BenchmarkOutcome(item.nodeid, status, reason=_reason(report)).to_json()
             setattr(report, REPORT_ATTRIBUTE, outcome)
         return report
 

@@ -41,12 +41,14 @@ class Entry:
     plan: Mapping[str, Any] = field(default_factory=dict)
     versions: Mapping[str, Any] = field(default_factory=dict)
     workload: Mapping[str, Any] = field(default_factory=dict)
+    machine: Mapping[str, float] = field(default_factory=dict)  # its state at the recording
 
     @cached_property
     def text(self) -> str:
         # Cached, because every update writes all the file's other entries again.
         metrics = {name: stored.to_plain() for name, stored in self.metrics.items()}
         parts = {
+            "machine": self.machine and _line(self.machine),
             "metrics": _lines(metrics, 3),
             "plan": self.plan and _lines(self.plan, 3),
             "versions": self.versions and _line(self.versions),
@@ -93,7 +95,7 @@ def _block(members: Mapping[str, str], depth: int) -> str:
 
 def parse(content: bytes) -> BaselineFile:
     """Raises RecbenchError, with the place and the cause, for anything it cannot keep whole."""
-    document = _object("the file", _decode(content))
+    document = _object("the file", decode_json(content))
     if "format" not in document:
         raise RecbenchError('the key "format" is missing')
     version = values.whole_number('"format"', _number(document["format"]))
@@ -110,7 +112,7 @@ def parse(content: bytes) -> BaselineFile:
     )
 
 
-def _decode(content: bytes) -> object:
+def decode_json(content: bytes) -> object:
     try:
         return json.loads(content, object_pairs_hook=_without_twins)
     except json.JSONDecodeError as error:
@@ -124,7 +126,7 @@ def _decode(content: bytes) -> object:
             cause = "a trailing comma comes before this bracket"
         raise RecbenchError(f"line {error.lineno}, column {error.colno}: {cause}") from None
     except RecursionError:
-        raise RecbenchError("it is nested too deeply to be a baseline") from None
+        raise RecbenchError("it is nested too deeply") from None
     except ValueError as error:
         raise RecbenchError(f"it is not JSON in UTF-8 or UTF-16: {error}") from None
 
@@ -174,8 +176,13 @@ def _description(place: str, value: object) -> dict[str, Any]:
 def _entry(place: str, value: object) -> Entry:
     members = _object(place, value, [part.name for part in fields(Entry)])
     metrics = _object(f"{place} > metrics", members.pop("metrics", {}))
+    state = _object(f"{place} > machine", members.pop("machine", {}))
     return Entry(
         {name: _stored(place, name, stored) for name, stored in metrics.items()},
+        machine={
+            key: values.non_negative_number(f"{place} > machine > {key}", _number(figure))
+            for key, figure in state.items()
+        },
         **{key: _description(f"{place} > {key}", part) for key, part in members.items()},
     )
 

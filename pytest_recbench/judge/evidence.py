@@ -1,59 +1,108 @@
-"""When launches are enough to say that a figure is beyond a bound.
+"""When launches are enough to say that a figure is beyond a fixed or a stored bound.
 
-Steps of one launch share its luck, so the launch is the unit of evidence. docs/baselines.md
-explains the rule.
+Steps of one launch share its luck, so the launch is the unit of evidence. docs/modes.md explains
+the rule.
 """
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
+from pytest_recbench.judge.machine_state import Handicap
+from pytest_recbench.judge.student import t_quantile
 from pytest_recbench.metrics import METRICS, Metric
-from pytest_recbench.stack.launches import spread, typical
+from pytest_recbench.stack.launches import recorded_spread, typical
 
 Finding = Literal["within", "beyond", "unsure"]
+Side = Literal["min", "max"]
 
 _NOISY_LAUNCHES = 5
 _GROSS_LAUNCHES = 3
 _GROSS_FACTOR = 2.0
+_UNMISTAKABLE_FACTOR = 3.0
 _MEMORY_LAUNCHES = 2
 _LAUNCHES_PER_LUCKY_ONE = 6
-_SPREADS_OF_MARGIN = 2.5  # launches in a row understate the drift between two runs
+_SPREADS_PAST_THE_BOUND = 1.5
+_SPREADS_PAST_THE_BASELINE = 2.5
+_CONFIDENCE = 0.95  # of each end of an interval
+_MAD_TO_DEVIATION = 1.4826
 
 
-def weigh(
-    metric: Metric,
-    figures: Sequence[float],
-    side: Literal["min", "max"],
-    bound: float,
-    recorded_spread: float,
-    max_launches: int,
-) -> Finding:
-    """Whether one figure from each launch keeps to `bound`. "unsure" asks for more launches."""
+@dataclass(frozen=True)
+class Evidence:
+    """One metric's figure from each launch, and what is known of their noise."""
 
-    def is_beyond(figure: float, factor: float = 1.0) -> bool:
-        # The margin moves the bound outwards, whatever its sign.
-        outer = bound * factor if (side == "max") == (bound > 0) else bound / factor
-        return figure > outer if side == "max" else figure < outer
+    metric: Metric
+    figures: Sequence[float]
+    max_launches: int
+    handicaps: Sequence[Handicap] = ()
+    recorded_spread: float | None = None
+    recorded_launches: int = 1
+    is_final: bool = False  # the launches come from a file, and no more can be had
 
-    def has(launches: int) -> bool:
-        return len(figures) >= min(launches, max_launches)
+    def weigh(self, side: Side, bound: float, tolerance: float = 0.0) -> Finding:
+        """Whether the figure keeps to `bound`. "unsure" asks for more launches."""
+        metric, count = self.metric, len(self.figures)
 
-    if not is_beyond(typical(metric.name, figures)):
-        return "within"
-    # An exact metric that varied when it was recorded depends on something unseeded.
-    if metric.kind == "exact" and metric.name in METRICS and not recorded_spread:
-        return "beyond" if has(_MEMORY_LAUNCHES if metric.is_memory else 1) else "unsure"
+        def is_beyond(figure: float, factor: float = 1.0) -> bool:
+            # The margin moves the bound outwards, whatever its sign.
+            outer = bound * factor if (side == "max") == (bound > 0) else bound / factor
+            return figure > outer if side == "max" else figure < outer
 
-    best_first = sorted(figures, reverse=side == "min")
-    witness = best_first[len(figures) // _LAUNCHES_PER_LUCKY_ONE]
-    # Without the worst launch: a very slow one is no argument against a slowdown.
-    noise = math.hypot(recorded_spread, spread(best_first[:-1]) or 0.0)
-    margin = 1 + _SPREADS_OF_MARGIN * noise
-    if has(_NOISY_LAUNCHES) and is_beyond(witness, margin):
-        return "beyond"
-    if has(_GROSS_LAUNCHES) and is_beyond(witness, max(margin, _GROSS_FACTOR)):
-        return "beyond"
-    return "unsure"
+        def has(launches: int) -> bool:
+            return count >= min(launches, self.max_launches)
+
+        if not is_beyond(typical(metric.name, self.figures)):
+            return "within"
+        # An exact metric that varied when it was recorded depends on something unseeded.
+        if metric.kind == "exact" and not self.recorded_spread:
+            needed = _MEMORY_LAUNCHES if metric.is_memory else 1
+            if self.is_final or metric.name in METRICS:
+                return "beyond" if self.is_final or has(needed) else "unsure"
+
+        excused = self.excused(side)
+        middle = typical(metric.name, excused)
+        witness = sorted(self.figures, reverse=side == "min")[count // _LAUNCHES_PER_LUCKY_ONE]
+        noise = self._noise(recorded_spread(metric.name, excused))
+        margin = 1 + max(
+            _SPREADS_PAST_THE_BOUND * noise, _SPREADS_PAST_THE_BASELINE * noise - tolerance
+        )
+        tiers = [
+            (has(_NOISY_LAUNCHES), margin),
+            (has(_GROSS_LAUNCHES), max(margin, _GROSS_FACTOR)),
+            (self.is_final, max(margin, _UNMISTAKABLE_FACTOR)),
+        ]
+        is_shown = any(is_enough and is_beyond(middle, factor) for is_enough, factor in tiers)
+        return "beyond" if is_shown and is_beyond(witness) else "unsure"
+
+    def excused(self, side: Side) -> list[float]:
+        """The figures, without whatever move towards `side` the machine may have caused."""
+        is_slow_side = (side == "max") == (self.metric.better == "lower")
+        sign = 1 if self.metric.better == "lower" else -1
+        factors = [
+            max(1.0, each.drift * each.load) if is_slow_side else min(1.0, each.drift)
+            for each in self.handicaps
+        ] or [1.0] * len(self.figures)
+        return [f / factor**sign for f, factor in zip(self.figures, factors, strict=True)]
+
+    def interval(self, baseline: float) -> tuple[float, float] | None:
+        """90% for the change from the baseline, as far as the launches' spread can tell."""
+        count, middle = len(self.figures), statistics.median(self.figures)
+        freedom = count + self.recorded_launches - 2
+        if self.metric.kind != "timing" or freedom < 1 or min(middle, baseline) <= 0:
+            return None
+        own = _MAD_TO_DEVIATION * statistics.median(abs(f / middle - 1) for f in self.figures)
+        error = self._noise(own if count > 1 else None) * math.hypot(
+            count**-0.5, self.recorded_launches**-0.5
+        )
+        factor = math.exp(min(t_quantile(_CONFIDENCE, freedom) * error, 50))
+        return middle / baseline / factor - 1, middle / baseline * factor - 1
+
+    def _noise(self, own: float | None) -> float:
+        """The spread of one launch, pooled over the recording and this run."""
+        known = [spread for spread in (self.recorded_spread, own) if spread is not None]
+        return math.hypot(*known) / math.sqrt(len(known)) if known else 0.0

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_recbench.judge.baseline_format import Entry, Stored
+from pytest_recbench.judge.machine_state import recorded_state
 from pytest_recbench.metrics import METRICS, Metric
 from pytest_recbench.results import Measurement
 from pytest_recbench.stack.launches import by_metric, recorded_spread, typical
@@ -97,4 +98,6 @@ def updated_entry(
             definition=metric.definition,
             better=None if metric.name in METRICS else metric.better,
         )
-    return Entry(metrics, plan_summary(first.result.plan), first.versions, first.workload)
+    state = recorded_state(launches) if is_profile and not slowed else {}
+    state = dict(old.machine) if old and keeps_timings else state
+    return Entry(metrics, plan_summary(first.result.plan), first.versions, first.workload, state)

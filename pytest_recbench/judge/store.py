@@ -70,14 +70,14 @@ class BaselinePair:
 
 class BaselineStore:
     def __init__(self, folder: Path, rootdir: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._rootdir = rootdir
         # A file of 500 benchmarks is read 500 times, and must not be parsed as often.
         self._parsed: dict[Path, tuple[bytes, BaselineFile]] = {}
 
     def path(self, folder: str, test_file: Path) -> Path:
         parts = Path(os.path.relpath(test_file, self._rootdir)).with_suffix(".json").parts
-        return self._folder.joinpath(folder, *("_up_" if part == ".." else part for part in parts))
+        return self.folder.joinpath(folder, *("_up_" if part == ".." else part for part in parts))
 
     def load(self, profile: Profile, test_file: Path) -> BaselinePair:
         return BaselinePair(
@@ -111,7 +111,7 @@ class BaselineStore:
     def on_other_hardware(self, profile: Profile, test_file: Path, key: str) -> list[str]:
         """Each other profile that has this benchmark, and how it differs from this one."""
         found = []
-        for folder in sorted(self._folder.glob("*-*-*")):
+        for folder in sorted(self.folder.glob("*-*-*")):
             # Another machine's broken file fails the tests there; here it only loses a hint.
             with contextlib.suppress(RecbenchError, OSError):
                 file = self._parse(self.path(folder.name, test_file))

@@ -21,6 +21,7 @@ from pytest_recbench.clock import Clock
 from pytest_recbench.launch import forking, linux
 from pytest_recbench.launch.link import CLOSED, Link, Message, wait
 from pytest_recbench.launch.order import RankOrder
+from pytest_recbench.plain import from_plain
 
 _TICK_SECONDS = 0.5
 _REAP_SECONDS = 10.0
@@ -60,14 +61,18 @@ class _Child:
 
 def start_keeper(become_rank: BecomeRank) -> tuple[int, Link]:
     ours, theirs = Link.pair()
+    with contextlib.closing(theirs):
+        return fork_keeper(become_rank, theirs, ours), ours
+
+
+def fork_keeper(become_rank: BecomeRank, link: Link, other_end: Link | None = None) -> int:
     owner = os.getpid()
-    pid = forking.fork()
-    if pid:
-        theirs.close()
-        return pid, ours
+    if pid := forking.fork():
+        return pid
     try:
-        ours.close()
-        _Keeper(owner, theirs, become_rank).serve()
+        if other_end:
+            other_end.close()
+        _Keeper(owner, link, become_rank).serve()
     except BaseException:
         traceback.print_exc()
     finally:
@@ -117,7 +122,7 @@ class _Keeper:
     def _obey(self, command: Message) -> None:
         if command["kind"] == "start":
             for order in command["orders"]:
-                self._start(RankOrder(**order))
+                self._start(from_plain(RankOrder, order))
         elif command["kind"] == "tell":
             for child in self._children:
                 if child.rank in command["ranks"]:

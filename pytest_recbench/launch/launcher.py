@@ -5,23 +5,28 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
 
-from pytest_recbench.clock import Clock
 from pytest_recbench.launch.crew import Crew
-from pytest_recbench.launch.link import CLOSED, Link, Message, wait
-from pytest_recbench.launch.order import RankOrder
+from pytest_recbench.launch.link import Link, wait
+from pytest_recbench.launch.order import Errand, RankOrder
 from pytest_recbench.launch.placement import Placement, Seat
-from pytest_recbench.launch.referee import Referee, Trouble
-from pytest_recbench.results import Measurement
+from pytest_recbench.launch.team import Launch, Team
+from pytest_recbench.launch.umpire import BASE, OURS, Umpire
 
 _TICK_SECONDS = 0.25
-_STOP_SECONDS = 15.0
 
 Progress = Callable[[str], None]
+
+
+class Rival(NamedTuple):
+    """The same test in the base, whose ranks take turns with ours."""
+
+    keeper: Link
+    test: int
+    trees: str | None
 
 
 @dataclass(frozen=True)
@@ -30,34 +35,23 @@ class Request:
     placement: Placement
     start: str
     timeout: float
-    min_steps: int
-
-
-@dataclass
-class Launch:
-    """All that came back from one set of ranks."""
-
-    culprit: Trouble | None = None
-    troubles: list[Trouble] = field(default_factory=list)
-    states: str = ""
-    was_debugged: bool = False
-    measurements: list[Measurement] = field(default_factory=list)
-    sections: list[tuple[int, str, str, str]] = field(default_factory=list)  # rank, when, key, text
-    stacks: dict[int, str] = field(default_factory=dict)
-    warnings: list[dict[str, Any]] = field(default_factory=list)
-    properties: list[list[Any]] = field(default_factory=list)
+    errand: Errand = field(default_factory=Errand)
+    rival: Rival | None = None
 
 
 class Launcher:
     def __init__(self, crew: Crew) -> None:
         self.crew = crew
         self._numbers = itertools.count()
+        self._starters = itertools.cycle((OURS, BASE))
         given = os.environ.get("PYTHONHASHSEED", "")
         self._hash_seed = given if given.isdigit() else "0"
 
-    def choose_start(self, wanted: str, device: str) -> tuple[str, str | None]:
+    def choose_start(
+        self, wanted: str, device: str, obstacle: str | None
+    ) -> tuple[str, str | None]:
         """The way to start ranks, and a note where that is not what the user would expect."""
-        obstacle = self.crew.fork_obstacle
+        obstacle = self.crew.fork_obstacle or obstacle
         if wanted == "spawn" or (wanted == "auto" and device == "cuda"):
             return "spawn", None
         if obstacle is None:
@@ -70,25 +64,25 @@ class Launcher:
         def on_wait() -> None:
             progress("waiting for a lease on cores or GPUs that another benchmark holds")
 
-        with self.crew.seats(request.placement, on_wait) as seats:
+        with self.crew.seats(request.placement, on_wait) as seats, contextlib.ExitStack() as live:
             orders = self._orders(request, seats)
-            links = self.crew.start(orders)
-            launch = Launch()
-            referee = Referee(
-                len(orders), request.timeout, Clock.monotonic(), lambda m: _broadcast(links, m)
-            )
-            try:
-                _watch(links, referee, launch, progress)
-            finally:
-                _stop(links, referee, launch)
-                _tidy(orders)
-        launch.culprit, launch.troubles = referee.culprit, referee.troubles
-        launch.states, launch.was_debugged = referee.describe(), referee.was_debugged
-        return launch
+            teams = [Team(orders, self.crew.start(orders), request.timeout)]
+            live.callback(teams[OURS].stop)
+            if rival := request.rival:
+                errand = replace(request.errand, trees=rival.trees, is_base=True)
+                orders = self._orders(replace(request, test=rival.test, errand=errand), seats)
+                rival.keeper.send("start", orders=[asdict(order) for order in orders])
+                teams.append(Team(orders, [rival.keeper], request.timeout))
+                live.callback(teams[BASE].stop)
+                teams[OURS].launch.base = teams[BASE].launch
+            _watch(teams, Umpire(next(self._starters)), progress)
+        return teams[OURS].launch
 
     def _orders(self, request: Request, seats: list[Seat]) -> list[RankOrder]:
         number, profile = next(self._numbers), request.placement.profile
         posts = self.crew.posts(len(seats))
+        has_own_cpus = bool(seats[0].cpus) and not profile.oversubscribed
+        errand = replace(request.errand, is_paired=bool(request.rival), has_own_cpus=has_own_cpus)
         orders = []
         for rank, (seat, post) in enumerate(zip(seats, posts, strict=True)):
             local = [other for other in range(len(posts)) if posts[other].node == post.node]
@@ -112,64 +106,25 @@ class Launcher:
                     store=self.crew.store(number),
                     temp_path=str(post.folder / str(number) / f"rank{rank}"),
                     shared_path=str(posts[local[0]].folder / str(number) / "shared"),
-                    min_steps=request.min_steps,
+                    errand=errand,
                 )
             )
         return orders
 
 
-def _broadcast(links: list[Link], message: Message) -> None:
-    for link in links:
-        link.forward(message)
-
-
-def _watch(links: list[Link], referee: Referee, launch: Launch, progress: Progress) -> None:
-    while not referee.is_over:
-        wait(links, _TICK_SECONDS)
-        referee.now = Clock.monotonic()
-        for link in links:
-            for message in link.drain():
-                if message["kind"] in (CLOSED, "lost"):
-                    text = "the process that supervises a rank was killed, or lost its connection"
-                    referee.troubles.append(Trouble("crashed", "call", text))
-                    return
-                _collect(message, launch)
-                referee.hear(message)
-        referee.advance(Clock.monotonic())
-        if not referee.debuggers:
-            progress(referee.ranks[0].doing)
-
-
-def _collect(message: Message, launch: Launch) -> None:
-    if message["kind"] == "output":
-        launch.sections += [(message["rank"], *section) for section in message["sections"]]
-        launch.properties += [new for new in message["properties"] if new not in launch.properties]
-    elif message["kind"] == "warning" and message["warning"] not in launch.warnings:
-        launch.warnings.append(message["warning"])
-    elif message["kind"] == "measurements":
-        launch.measurements = [Measurement.from_plain(data) for data in message["measurements"]]
-
-
-def _stop(links: list[Link], referee: Referee, launch: Launch) -> None:
-    _broadcast(links, {"kind": "stop", "stacks": referee.wants_stacks})
-    for link in links:
-        message = link.receive(_STOP_SECONDS)
-        while message and message["kind"] not in ("stopped", CLOSED):
-            _collect(message, launch)
-            message = link.receive(_STOP_SECONDS)
-        if message is None:
-            link.close()  # its late answer must not be taken for the next launch's
-        for leftover in (message or {}).get("leftovers", ()):
-            rank = leftover["rank"]
-            launch.sections += [(rank, "call", key, leftover[key]) for key in ("stdout", "stderr")]
-            if leftover["stack"]:
-                launch.stacks[rank] = leftover["stack"]
-
-
-def _tidy(orders: list[RankOrder]) -> None:
-    """Remove what is ours. Files that the test made stay for as long as pytest keeps its own."""
-    folder = Path(orders[0].shared_path).parent
-    (folder / "store").unlink(missing_ok=True)
-    for path in (*(order.temp_path for order in orders), orders[0].shared_path, str(folder)):
-        with contextlib.suppress(OSError):
-            Path(path).rmdir()
+def _watch(teams: Sequence[Team], umpire: Umpire, progress: Progress) -> None:
+    live = dict(enumerate(teams))
+    while live and not teams[OURS].launch.culprit:
+        wait([link for team in live.values() for link in team.links], _TICK_SECONDS)
+        for team in live.values():
+            team.listen()
+            if team.referee.is_over:
+                team.stop()  # at once: the other side is about to time its steps
+        live = {side: team for side, team in live.items() if not team.is_stopped}
+        asks = {side: team.referee.asks_for_turn for side, team in live.items()}
+        if asks and all(asks.values()):
+            for side, answer in umpire.decide(asks).items():
+                live[side].referee.grant(answer)
+        busy = [side for side, team in live.items() if not team.referee.asks_for_turn]
+        if busy and not teams[OURS].referee.debuggers:
+            progress("the base is " * (busy[0] == BASE) + live[busy[0]].referee.ranks[0].doing)

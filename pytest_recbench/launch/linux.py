@@ -36,6 +36,16 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
+def idle_seconds(cpus: Collection[int]) -> float | None:
+    """Summed over these CPUs; None where the kernel, or a sandbox, does not tell."""
+    names = {f"cpu{cpu}" for cpu in cpus}
+    rows = [row.split() for row in read("/proc/stat").splitlines() if row.startswith("cpu")]
+    ticks = [int(row[4]) + int(row[5]) for row in rows if row[0] in names]
+    return (
+        sum(ticks) / os.sysconf("SC_CLK_TCK") if len(ticks) == len(names) and any(ticks) else None
+    )
+
+
 def threads() -> dict[int, str]:
     """The id and the name of each thread of this process, Python's or not."""
     tasks = System.listdir("/proc/self/task")

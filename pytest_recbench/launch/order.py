@@ -6,6 +6,19 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Errand:
+    """What is wanted of a launch, beyond what its test says."""
+
+    min_steps: int = 1
+    is_paired: bool = False  # it takes turns with another set of ranks
+    has_own_cpus: bool = False
+    explains: bool = False  # it profiles each step after timing it
+    trace_prefix: str | None = None  # it traces each step too; memory snapshots go to this path
+    is_base: bool = False
+    trees: str | None = None  # for the base's ranks: a file that says where each side's code is
+
+
+@dataclass(frozen=True)
 class RankOrder:
     test: int  # its place among the session's distributed tests
     start: str  # "fork" or "spawn"
@@ -24,7 +37,7 @@ class RankOrder:
     store: str  # where the ranks meet: a file, or host:port/prefix
     temp_path: str
     shared_path: str
-    min_steps: int
+    errand: Errand
 
     @property
     def device_environment(self) -> dict[str, str]:

@@ -25,6 +25,7 @@ _COLLECTIVE_FRAME = re.compile(
     r"distributed_c10d\.py|torchrec/distributed/|torch/(autograd|nn/parallel)/"
 )
 
+TURN = "its turn"  # the topic of an agreement that is answered by `grant`
 PEER_GONE = "another rank has left the test"
 _CONSEQUENCE = re.compile(
     # Only the backends' wordings: a connection error of the user's own is a cause.
@@ -97,6 +98,18 @@ class Referee:
         self._deadline = self.now + max(self.timeout, _START_SECONDS)
         self._trouble_at: float | None = None
         self._peek_at: float | None = None
+        self._held_at = self.now
+
+    @property
+    def asks_for_turn(self) -> Any:
+        """What the ranks ask, if all are waiting for the other side."""
+        return self.ranks[0].value if all(rank.topic == TURN for rank in self.ranks) else None
+
+    def grant(self, answer: object) -> None:
+        self._deadline += self.now - self._held_at  # the other side's time is not this test's
+        self._tell(list(range(self.world_size)), {"kind": "agreed", "values": [answer]})
+        for rank in self.ranks:
+            rank.topic = rank.value = None
 
     @property
     def culprit(self) -> Trouble | None:
@@ -141,7 +154,7 @@ class Referee:
 
     def advance(self, now: float) -> None:
         self.now = now
-        if self.debuggers or self.is_over:
+        if self.debuggers or self.is_over or self.asks_for_turn:
             return
         if self._trouble_at is not None:
             in_body = any(
@@ -221,10 +234,13 @@ class Referee:
                 self.is_over |= any(rank.is_stuck for rank in others)
             self._tell(list(waiting), {"kind": "abandon"})
         elif not others:
-            values = [rank.value for rank in self.ranks]
-            self._tell(list(waiting), {"kind": "agreed", "values": values})
             for rank in self.ranks:
                 rank.idle_at, rank.is_stuck = None, False
+            if self.asks_for_turn:
+                self._held_at, self._peek_at = self.now, None
+                return
+            values = [rank.value for rank in self.ranks]
+            self._tell(list(waiting), {"kind": "agreed", "values": values})
         else:
             self._peek_at = self._peek_at or self.now + _PEEK_SECONDS
             return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,16 @@ _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd
 _NOT_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
 _WITHOUT_PAYLOAD = {"barrier", "monitored_barrier_", "recv_", "recv_any_source_", "irecv"}
 
+Observer = Callable[[Any, Any, dict[str, Any]], Any]
+"""Runs each operator, and does its own counting."""
+
 
 class Census(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, observer: Observer | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._observer = observer
         self.operator_calls = 0
         self.collective_calls = 0
         self.collective_bytes = 0
@@ -29,9 +33,9 @@ class Census(TorchDispatchMode):
         self._seen = weakref.WeakValueDictionary()
 
     @staticmethod
-    def create() -> Census:
+    def create(observer: Observer | None = None) -> Census:
         # Hiding from Dynamo imports it, which takes a second. Where it is not loaded, skip that.
-        return _CensusBesideDynamo() if "torch._dynamo" in sys.modules else Census()
+        return (_CensusBesideDynamo if "torch._dynamo" in sys.modules else Census)(observer)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -52,27 +56,19 @@ class Census(TorchDispatchMode):
             return func(*args, **kwargs)  # a compiler is tracing, and nothing runs
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor first turns into plain operators
+        if self._observer:
+            return self._observer(func, args, kwargs)
         result = func(*args, **kwargs)
         if func.namespace != "profiler":
             self.operator_calls += 1
-        if func.namespace in _COLLECTIVE_NAMESPACES:
-            self._count_collective(func, args, kwargs)
+        if (payload := payload_bytes(func, args, kwargs)) is not None:
+            self.collective_calls += 1
+            self.collective_bytes += payload
         with torch._C.DisableTorchFunction():
             for tensor in _tensors([args, list(kwargs.values()), result]):
                 for storage in storages_of(tensor):
                     self._seen[id(storage)] = storage
         return result
-
-    def _count_collective(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        name = func._schema.name.partition("::")[2]
-        if name in _NOT_COLLECTIVES:
-            return
-        self.collective_calls += 1
-        if name not in _WITHOUT_PAYLOAD:
-            names = (argument.name for argument in func._schema.arguments)
-            given = dict(zip(names, args, strict=False)) | kwargs
-            inputs = [value for key, value in given.items() if not key.startswith("out")]
-            self.collective_bytes += sum(map(_payload_bytes, _tensors(inputs)))
 
 
 class _CensusBesideDynamo(Census):
@@ -81,6 +77,35 @@ class _CensusBesideDynamo(Census):
         return True
 
     __torch_dispatch__ = Census.__torch_dispatch__  # torch wraps what the class itself defines
+
+
+def payload_bytes(func: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
+    """None for an operator that is no collective."""
+    if func.namespace not in _COLLECTIVE_NAMESPACES:
+        return None
+    name = func._schema.name.partition("::")[2]
+    if name in _NOT_COLLECTIVES:
+        return None
+    if name in _WITHOUT_PAYLOAD:
+        return 0
+    names = (argument.name for argument in func._schema.arguments)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return sum(map(_size, _tensors([v for key, v in given.items() if not key.startswith("out")])))
+
+
+def is_wait(func: Any) -> bool:
+    return func.namespace in _COLLECTIVE_NAMESPACES and func._schema.name.endswith("::wait_tensor")
+
+
+def new_bytes(args: Any, kwargs: Mapping[str, Any], result: Any) -> int:
+    """What an operator has allocated for its result."""
+
+    def sizes(value: object) -> dict[int, int]:
+        return {s.data_ptr(): s.nbytes() for each in _tensors(value) for s in storages_of(each)}
+
+    with torch._C.DisableTorchFunction():
+        old = sizes([args, list(kwargs.values())])
+        return sum(size for address, size in sizes(result).items() if address not in old)
 
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
@@ -94,7 +119,7 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
         return []
 
 
-def _payload_bytes(tensor: torch.Tensor) -> int:
+def _size(tensor: torch.Tensor) -> int:
     parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
     return sum(part.numel() * part.element_size() for part in parts)
 

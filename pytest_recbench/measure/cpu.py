@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +30,15 @@ class CpuDevice:
             lambda: append(now()),
             lambda: [end - start for start, end in itertools.pairwise(stamps)],
         )
+
+    def stamp(self) -> int:
+        return Clock.now_ns()
+
+    def between(self, start: int, end: int) -> int:
+        return end - start
+
+    def recording_memory(self, snapshot: Path) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
         live = _live_bytes(used)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import torch
 
 from pytest_recbench.measure.device import Stopwatch
 from pytest_recbench.metrics import MB
+
+_HISTORY_ENTRIES = 100_000
 
 
 class CudaDevice:
@@ -32,6 +36,24 @@ class CudaDevice:
             lambda: next(unused).record(stream),
             lambda: [round(a.elapsed_time(b) * 1e6) for a, b in itertools.pairwise(events)],
         )
+
+    def stamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.torch_device))
+        return event
+
+    def between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> int:
+        return round(float(start.elapsed_time(end)) * 1e6)
+
+    @contextlib.contextmanager
+    def recording_memory(self, snapshot: Path) -> Iterator[None]:
+        torch.cuda.memory._record_memory_history(max_entries=_HISTORY_ENTRIES)
+        try:
+            yield
+            snapshot.parent.mkdir(parents=True, exist_ok=True)
+            torch.cuda.memory._dump_snapshot(str(snapshot))
+        finally:
+            torch.cuda.memory._record_memory_history(enabled=None)
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
         self.synchronize()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -19,6 +21,15 @@ class Device(Protocol):
     def synchronize(self) -> None: ...
 
     def stopwatch(self, steps: int) -> Stopwatch: ...
+
+    def stamp(self) -> Any:
+        """The moment at which the device gets to this point."""
+
+    def between(self, start: Any, end: Any) -> int:
+        """Nanoseconds from one stamp to another, once the device has finished."""
+
+    def recording_memory(self, snapshot: Path) -> AbstractContextManager[object]:
+        """Writes the allocator's history to a file, on a device that keeps one."""
 
     def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
         """The most tensor memory held during `run`. `used` are storages that the step reads."""

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from pytest_recbench.launch.order import Errand
 from pytest_recbench.measure import conditions
+from pytest_recbench.measure.breakdown import ROUNDS, Profiler
 from pytest_recbench.measure.device import Device
 from pytest_recbench.measure.exact import exact_figures
 from pytest_recbench.measure.step import Step
+from pytest_recbench.measure.surroundings import Surroundings
 from pytest_recbench.measure.timing import Timer, time_in_turns
+from pytest_recbench.measure.turns import Turns
 from pytest_recbench.measure.workload import Workload
+from pytest_recbench.plain import from_plain, to_plain
 from pytest_recbench.rank.peers import Peers
+from pytest_recbench.report.trace_file import measurement_prefix
 from pytest_recbench.results import Measurement, RankSample
-from pytest_recbench.stack.ranks import drift, slowest_steps, stack_ranks
+from pytest_recbench.stack.breakdown import RankProfile, stack_profiles
+from pytest_recbench.stack.ranks import (
+    drift,
+    medians_by_turn,
+    slowest_steps,
+    stack_machine,
+    stack_ranks,
+    thinned_ms,
+)
 
 _EMPTY_GPU_MB = 0.002
 _NOTABLE_DRIFT = 0.3
@@ -37,6 +52,8 @@ class Passes:
     device: Device
     peers: Peers
     workload: Workload
+    errand: Errand = field(default_factory=Errand)
+    cpus: Sequence[int] = ()
 
     def run(
         self, steps: Mapping[str | None, Step], counts: Counts, memory: bool
@@ -48,31 +65,87 @@ class Passes:
             notes.append("Memory was not measured: that needs torch's profiler, which was in use.")
         timers = {name: Timer(step, self.device, self.peers) for name, step in steps.items()}
         exact: dict[str | None, dict[str, float]] = {name: {} for name in steps}
+        turns = self._turns("timing", steps)
         if not counts.smoke:
             for name, step in steps.items():
                 exact[name] = exact_figures(step, self.device, self.peers, memory)
             self.peers.announce("warming up")
+            turns.take()
             for timer in timers.values():
                 timer.warm_up(counts.warmup)
 
         self.peers.announce("timing")
         compilations, counters = conditions.compilations(), self.device.counters()
-        time_in_turns(list(timers.values()), 1 if counts.smoke else counts.steps, counts.min_steps)
+        surroundings = Surroundings(self.cpus if self.errand.has_own_cpus else ())
+        count = 1 if counts.smoke else counts.steps
+        time_in_turns(list(timers.values()), count, counts.min_steps, turns, surroundings)
         risen = {name: total - counters[name] for name, total in self.device.counters().items()}
         if conditions.compilations() > compilations and not counts.smoke:
             notes.append(
                 "torch.compile recompiled during the timed steps, and that time is in the "
                 "figures. TORCH_LOGS=recompiles shows why."
             )
+        samples = {name: timer.sample(exact[name] | risen) for name, timer in timers.items()}
+        own = {"notes": notes, "machine": surroundings.figures()}
         measurements = [
-            self._stack(name, steps[name], timer.sample(exact[name] | risen), notes)
+            self._stack(
+                name, steps[name], samples[name], own, timer.block_sizes * turns.were_shared
+            )
             for name, timer in timers.items()
         ]
+        if self.errand.explains:
+            measurements = self._profile(steps, measurements)
+        if self.errand.trace_prefix:
+            self._trace(steps, self.errand.trace_prefix)
         self.peers.announce("")
         return measurements
 
+    def _turns(self, purpose: str, steps: Mapping[str | None, Step]) -> Turns:
+        # By the first name alone, so that a `compare` that gained a variant still pairs up.
+        key = f"{purpose} {next(iter(steps))!r}"
+        return Turns(self.peers, self.device, key, self.errand.is_paired)
+
+    def _profile(
+        self, steps: Mapping[str | None, Step], measurements: list[Measurement]
+    ) -> list[Measurement]:
+        self.peers.announce("profiling")
+        profilers = [
+            Profiler(step, each.result["latency_p50_ms"], self.device, self.peers)
+            for step, each in zip(steps.values(), measurements, strict=True)
+        ]
+        turns, rounds = self._turns("profiling", steps), 0
+        while turns.take(rounds < ROUNDS):
+            rounds += 1
+            for profiler in profilers:
+                profiler.run_round()
+        profiled = []
+        for profiler, measurement in zip(profilers, measurements, strict=True):
+            ranks = self.peers.agree("the end of the profile", to_plain(profiler.profile()))
+            breakdown = stack_profiles([from_plain(RankProfile, rank) for rank in ranks])
+            profiled.append(replace(measurement, breakdown=breakdown))
+        return profiled
+
+    def _trace(self, steps: Mapping[str | None, Step], prefix: str) -> None:
+        from pytest_recbench.measure.trace import trace_step
+
+        self.peers.announce("tracing")
+        turns, side = self._turns("tracing", steps), "base." * self.errand.is_base
+        turns.take()
+        for name, step in steps.items():
+            snapshot = (
+                f"{measurement_prefix(prefix, name)}.{side}rank{self.peers.rank}.memory.pickle"
+            )
+            trace = trace_step(step, self.device, self.peers, Path(snapshot))
+            self.peers.send("trace", name=name, trace=trace)
+        turns.take(wanted=False)
+
     def _stack(
-        self, name: str | None, step: Step, sample: RankSample, notes: list[str]
+        self,
+        name: str | None,
+        step: Step,
+        sample: RankSample,
+        own: dict[str, Any],
+        turn_sizes: Sequence[int],
     ) -> Measurement:
         plan: dict[str, Any] = {}
         if step.lazy.sharded_modules:
@@ -80,11 +153,10 @@ class Passes:
 
             plan = plan_of(step.lazy.sharded_modules.values())
         known = [samples for samples in step.samples if samples is not None]
-        own = {
+        own = own | {
             "sample": vars(sample),
             "samples": statistics.fmean(known) if known == step.samples else None,
             "tracer": conditions.tracer(),
-            "notes": notes,
         }
         ranks = self.peers.agree("the end of the measurement", own)
         samples = [RankSample(**rank["sample"]) for rank in ranks]
@@ -98,6 +170,9 @@ class Passes:
             conditions.versions(uses_torchrec=bool(plan or self.workload.tables)),
             slowed_by=next((rank["tracer"] for rank in ranks if rank["tracer"]), None),
             notes=tuple(dict.fromkeys(all_notes)),
+            step_ms=tuple(thinned_ms(each.step_ns) for each in samples),
+            turns_ms=medians_by_turn(samples, turn_sizes),
+            machine=stack_machine(samples, [rank["machine"] for rank in ranks]),
         )
 
 

@@ -12,12 +12,9 @@ from pytest_recbench.errors import RecbenchError, RecbenchWarning
 from pytest_recbench.hooks.marker import Spec
 from pytest_recbench.measure import conditions
 from pytest_recbench.measure.custom import CustomFigure, attach, gather_figure
-from pytest_recbench.measure.device import Device
 from pytest_recbench.measure.passes import Counts, Passes
 from pytest_recbench.measure.step import Samples, Step, sparse_batch_sizes
-from pytest_recbench.measure.workload import Workload
 from pytest_recbench.metrics import METRICS, Better, Kind, Limit
-from pytest_recbench.rank.peers import Peers
 from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
 from pytest_recbench.stack.ranks import ratios
 
@@ -28,19 +25,11 @@ _Setup = Callable[[], object] | None
 class Recbench:
     """Measures steps. All ranks must make the same calls, in the same order."""
 
-    def __init__(
-        self,
-        spec: Spec,
-        device: Device,
-        peers: Peers,
-        workload: Workload,
-        min_steps: int,
-        smoke: bool,
-    ) -> None:
+    def __init__(self, spec: Spec, passes: Passes, smoke: bool) -> None:
         self.is_measuring = False
         self._spec = spec
-        self._passes = Passes(device, peers, workload)
-        self._min_steps = min_steps
+        self._passes = passes
+        self._min_steps = passes.errand.min_steps
         self._smoke = smoke
         self._measurements: list[Measurement] = []
         self._custom: dict[tuple[int, str], CustomFigure] = {}  # by measurement and name
@@ -124,7 +113,7 @@ class Recbench:
                     measurement,
                     result=results[label],
                     limits=common + tuple(ratio_limits[label]),
-                    is_variant=True,
+                    variant_of=prefix + labels[0],
                     anchors_limits=label == labels[0] and any(ratio_limits.values()),
                     notes=measurement.notes + (notes if marker_memory else ()),
                 )

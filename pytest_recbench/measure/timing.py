@@ -12,6 +12,8 @@ from pytest_recbench.clock import Clock
 from pytest_recbench.launch import linux
 from pytest_recbench.measure.device import Device
 from pytest_recbench.measure.step import Step, whole
+from pytest_recbench.measure.surroundings import Surroundings
+from pytest_recbench.measure.turns import Turns
 from pytest_recbench.metrics import MB
 from pytest_recbench.rank.peers import Peers
 from pytest_recbench.results import RankSample
@@ -52,6 +54,7 @@ class _Tally:
     samples: int | None = 0
     spent_ns: int = 0  # agreed: the slowest rank's time, set-up included
     medians: list[float] = field(default_factory=list)  # agreed: one for each block
+    block_sizes: list[int] = field(default_factory=list)
 
 
 class Timer:
@@ -63,6 +66,10 @@ class Timer:
         self._peers = peers
         self._tally = _Tally()
         self._step_estimate_ns: float | None = None
+
+    @property
+    def block_sizes(self) -> list[int]:
+        return self._tally.block_sizes
 
     def warm_up(self, steps: int | None) -> None:
         if steps is None:
@@ -126,6 +133,7 @@ class Timer:
         spent, median = map(max, zip(*agreed, strict=True))
         tally.spent_ns += spent
         tally.medians.append(median)
+        tally.block_sizes.append(count)
         self._step_estimate_ns = spent / count
 
     def _run_back_to_back(self, count: int) -> int:
@@ -150,11 +158,18 @@ class Timer:
         return elapsed
 
 
-def time_in_turns(timers: Sequence[Timer], steps: int | None, min_steps: int) -> None:
+def time_in_turns(
+    timers: Sequence[Timer],
+    steps: int | None,
+    min_steps: int,
+    turns: Turns,
+    surroundings: Surroundings,
+) -> None:
     """Give each timer a block in turn, until all have enough: drift then hits all alike."""
     order = list(timers)
-    while any(timer.steps_left(steps, min_steps) for timer in order):
+    while turns.take(any(timer.steps_left(steps, min_steps) for timer in order)):
         for timer in order:
             if count := timer.next_block(steps):
-                timer.run_block(count)
+                with surroundings.around_block():
+                    timer.run_block(count)
         order.reverse()

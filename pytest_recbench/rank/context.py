@@ -13,6 +13,7 @@ from pytest_recbench.launch.order import RankOrder
 from pytest_recbench.measure.cpu import CpuDevice
 from pytest_recbench.measure.cuda import CudaDevice
 from pytest_recbench.measure.device import Device
+from pytest_recbench.measure.passes import Passes
 from pytest_recbench.measure.recbench import Recbench
 from pytest_recbench.measure.workload import Workload
 from pytest_recbench.rank.peers import BACKEND_TIMEOUT, Peers
@@ -24,7 +25,8 @@ class RankContext:
         self.peers = peers
         self.device: Device = CudaDevice(order.gpu_index) if order.device == "cuda" else CpuDevice()
         self.workload = Workload()
-        self.recbench = Recbench(spec, self.device, peers, self.workload, order.min_steps, smoke)
+        passes = Passes(self.device, peers, self.workload, order.errand, order.cpus)
+        self.recbench = Recbench(spec, passes, smoke)
         peers.store = _store(order)
         options: dict[str, Any] = {}
         if order.backend == "nccl":

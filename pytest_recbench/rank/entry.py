@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import NoReturn
 
 import pytest
 
-from pytest_recbench.hooks.marker import name_in_file
+from pytest_recbench.hooks.marker import name_in_file, uses_fixture
 from pytest_recbench.launch import linux
 from pytest_recbench.launch.forking import SharedState
 from pytest_recbench.launch.keeper import RankFiles
@@ -21,11 +22,20 @@ from pytest_recbench.launch.link import Link
 from pytest_recbench.launch.order import RankOrder
 from pytest_recbench.rank.process import global_captures
 from pytest_recbench.rank.protocol import run_rank
+from pytest_recbench.torchrec.install import import_problem
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from pytest_recbench.rank.spawned import main; main(int(sys.argv[1]))"
 )
+
+
+def preload(tests: Iterable[pytest.Item]) -> None:
+    """Import once what every forked rank would otherwise import for itself."""
+    functions = [item for item in tests if isinstance(item, pytest.Function)]
+    for fixture, module in (("sharded_module", "sharding"), ("vbkjt_batch", "batches")):
+        if any(uses_fixture(item, fixture) for item in functions) and not import_problem():
+            importlib.import_module(f"pytest_recbench.torchrec.{module}")
 
 
 class RankEntry:

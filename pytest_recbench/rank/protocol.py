@@ -7,12 +7,12 @@ import inspect
 import os
 import warnings
 from collections.abc import Generator
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 import pytest
 from _pytest.runner import runtestprotocol
 
+from pytest_recbench.against.isolation import Trees, leak
 from pytest_recbench.clock import Clock
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.hooks.fixtures import RANK_CONTEXT
@@ -22,6 +22,7 @@ from pytest_recbench.launch.keeper import RankFiles
 from pytest_recbench.launch.link import Link
 from pytest_recbench.launch.order import RankOrder
 from pytest_recbench.launch.referee import is_consequence
+from pytest_recbench.plain import to_plain
 from pytest_recbench.rank import process
 from pytest_recbench.rank.context import RankContext
 from pytest_recbench.rank.peers import Peers
@@ -46,7 +47,9 @@ def run_rank(item: pytest.Item, order: RankOrder, link: Link, files: RankFiles) 
         plugin.send_trouble("failed", "call", "KeyboardInterrupt", None)
     if order.rank == 0 and not plugin.had_trouble:
         measurements = config.stash[RANK_CONTEXT].recbench.finish()
-        peers.send("measurements", measurements=[asdict(each) for each in measurements])
+        peers.send("measurements", measurements=to_plain(measurements))
+    if order.errand.trees and (text := leak(Trees.load(order.errand.trees))):
+        peers.send("leak", text=text)
     process.finish()
     peers.send("phase", phase="done")
     if not plugin.had_trouble:

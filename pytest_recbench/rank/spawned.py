@@ -6,40 +6,18 @@ import faulthandler
 import json
 import os
 import sys
-from collections.abc import Generator
 from typing import Any, NoReturn
 
 import pytest
 
+from pytest_recbench.against.isolation import Trees, isolate
 from pytest_recbench.hooks.marker import name_in_file
 from pytest_recbench.launch import linux
 from pytest_recbench.launch.keeper import RankFiles
 from pytest_recbench.launch.link import Link
 from pytest_recbench.launch.order import RankOrder
-
-# Options that would start workers, narrow the selection, or overwrite the real run's files.
-_OVERRIDES = {
-    "numprocesses": 0,
-    "dist": "no",
-    "distload": False,
-    "tx": [],
-    "looponfail": False,
-    "pyargs": False,
-    "lf": False,
-    "failedfirst": False,
-    "newfirst": False,
-    "stepwise": False,
-    "stepwise_skip": False,
-    "stepwise_reset": False,
-    "cacheclear": False,
-    "debug": None,
-    "xmlpath": None,
-    "htmlpath": None,
-    "report_log": None,
-    "benchmark_json": None,
-    "log_file_mode": "a",
-    "cov_append": True,
-}
+from pytest_recbench.plain import from_plain
+from pytest_recbench.rank.second_pytest import SecondPytest
 
 
 def main(handover_descriptor: int) -> NoReturn:
@@ -49,40 +27,22 @@ def main(handover_descriptor: int) -> NoReturn:
         os.set_inheritable(descriptor, False)
     rank = _SpawnedRank(handover)
     faulthandler.register(linux.STACK_SIGNAL, rank.files.stack)
+    if trees := handover["order"]["errand"]["trees"]:
+        isolate(Trees.load(trees))
     sys.argv[:] = handover["argv"]
     pytest.main(handover["args"], plugins=[*handover["plugins"], rank])
     sys.stdout.flush()
     os._exit(1)
 
 
-class _SpawnedRank:
-    __name__ = "recbench-spawned-rank"  # the name under which plugin.py looks for it
-
+class _SpawnedRank(SecondPytest):
     def __init__(self, handover: dict[str, Any]) -> None:
+        super().__init__([handover["file"]], handover["random_seed"])
         self.files = RankFiles(*handover["files"])
         self._handover = handover
-        self._order = RankOrder(**handover["order"])
+        self._order = from_plain(RankOrder, handover["order"])
         self._link = Link(handover["link"])
         self._item: pytest.Item | None = None
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(
-        self, early_config: pytest.Config
-    ) -> Generator[None, Any, Any]:
-        # pytest-cov starts this early, and would erase the data of the real run.
-        early_config.known_args_namespace.cov_append = True
-        return (yield)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        for name, value in {**_OVERRIDES, "randomly_seed": self._handover["random_seed"]}.items():
-            if hasattr(config.option, name):
-                setattr(config.option, name, value)
-        if not hasattr(config.option, "log_file_mode"):  # pytest 8.0 cannot append
-            config.option.log_file = os.devnull
-        config.option.basetemp = None
-        config.args = [self._handover["file"]]
-        return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import shlex
 
-from pytest_recbench.judge.verdicts import Check
+from pytest_recbench.judge.checks import Check
 from pytest_recbench.metrics import RATIOS
 from pytest_recbench.report.outcome import BenchmarkOutcome, Finding
-from pytest_recbench.report.text import count, number, printable, signed_percent
+from pytest_recbench.report.text import count, interval, number, printable, signed_percent
 
 _RANK_FIGURE = {
     "memory_total_mb": "memory_peak_mb",
@@ -15,47 +15,70 @@ _RANK_FIGURE = {
     "qps_ratio": "qps",
 }
 
-INCONCLUSIVE_ADVICE = (
-    "The launches disagree too much to tell. Run on a quieter machine, raise "
-    "--recbench-max-launches, or gate exact metrics alone with --recbench-gate=exact."
-)
+
+def inconclusive_advice(has_base: bool) -> str:
+    sharper = "" if has_base else "measure both commits in turns with --recbench-against, "
+    return (
+        "The launches disagree too much to tell. Run on a quieter machine, raise "
+        f"--recbench-max-launches, {sharper}or gate exact metrics alone with --recbench-gate=exact."
+    )
 
 
-def failure_message(
-    outcome: BenchmarkOutcome, failing: Sequence[tuple[Finding, Sequence[Check]]], accept: str
-) -> str:
-    all_checks = [check for _, checks in failing for check in checks]
-    lines = ["; ".join(dict.fromkeys(map(_headline, all_checks)))]
-    for finding, checks in failing:
-        judgement = finding.judgement
-        lines += [
-            "",
-            finding.label(outcome.id),
-            f"{count(judgement.launches, 'launch', 'launches')} of "
-            f"{count(judgement.result.world_size, 'rank')} on {outcome.profile}",
-        ]
-        if judgement.changes:
-            lines += ["", "Changed since the baseline was recorded, so it cannot be compared:"]
-            lines += [f"  {change}" for change in judgement.changes]
-        for check in checks:
-            if check.bound is not None:
-                lines += ["", *_explain(check, finding)]
-        if judgement.context:
-            lines += ["", "Also different from the recording:"]
-            lines += [f"  {line}" for line in judgement.context]
-        if finding.notes:
-            lines += ["", *finding.notes]
-    if any(check.verdict == "inconclusive" for check in all_checks):
-        lines += ["", INCONCLUSIVE_ADVICE]
-    if any(check.against == "limit" for check in all_checks):
+def failure_message(outcome: BenchmarkOutcome) -> str:
+    failing = [finding for finding in outcome.findings if finding.failing]
+    checks = [check for finding in failing for check in finding.failing]
+    lines = ["; ".join(dict.fromkeys(_headline(check, outcome) for check in checks))]
+    for finding in failing:
+        lines += ["", finding.label(outcome.id), *details(outcome, finding, finding.failing)]
+    return "\n".join(map(printable, lines + next_steps(outcome, checks)))
+
+
+def details(outcome: BenchmarkOutcome, finding: Finding, checks: list[Check]) -> list[str]:
+    """All that is known about these checks of one measurement."""
+    judgement = finding.judgement
+    setting = (
+        f"{count(judgement.launches, 'launch', 'launches')} of "
+        f"{count(judgement.result.world_size, 'rank')}"
+    )
+    setting += f" on {outcome.profile.name}" if outcome.profile else ""
+    lines = [setting + (f", against {outcome.base}" if outcome.base else "")]
+    since = "the base" if outcome.base else "the baseline was recorded"
+    if judgement.changes:
+        lines += ["", f"Changed since {since}, so it cannot be compared:"]
+        lines += [f"  {line}" for change in judgement.changes for line in change.split("\n")]
+    for check in checks:
+        if check.bound is not None and check.measured is not None:
+            lines += ["", _headline(check, outcome), *_figures(check, outcome, finding)]
+    if finding.explanation:
+        lines += ["", *finding.explanation.lines]
+    elif judgement.context:
+        lines += ["", f"Also different since {since}:", *(f"  {x}" for x in judgement.context)]
+    if finding.notes or judgement.doubts:
+        lines += ["", *finding.notes, *judgement.doubts]
+    return lines
+
+
+def next_steps(outcome: BenchmarkOutcome, checks: list[Check]) -> list[str]:
+    lines = []
+    if any(check.verdict == "inconclusive" for check in checks):
+        lines += ["", inconclusive_advice(bool(outcome.base))]
+    if any(check.against == "limit" for check in checks):
         lines += ["", "No update moves a fixed limit. If the change is intended, edit the limit."]
-    if any(check.against == "baseline" for check in all_checks):
-        lines += ["", "If this is intended, record it and commit the baselines:", f"  {accept}"]
-    return "\n".join(map(printable, lines))
+    if not any(check.against == "baseline" for check in checks):
+        return lines
+    if outcome.own_update_command and not outcome.base:
+        command = outcome.own_update_command
+        lines += ["", "If this is intended, record it and commit the baselines:", f"  {command}"]
+    elif outcome.start:
+        option = shlex.quote(f"--recbench-accept={outcome.id}")
+        lines += ["", "If this is intended, let it through with:", f"  {option}"]
+    return lines
 
 
-def _headline(check: Check) -> str:
+def _headline(check: Check, outcome: BenchmarkOutcome) -> str:
     if check.verdict == "changed":
+        if outcome.base:
+            return "the benchmark cannot be compared with the base"
         return "the benchmark changed since its baseline was recorded"
     if check.verdict == "new":
         return "new: there is no baseline to compare with"
@@ -66,15 +89,19 @@ def _headline(check: Check) -> str:
     return f"{check.metric} {check.verdict}{change}"
 
 
-def _explain(check: Check, finding: Finding) -> list[str]:
+def _figures(check: Check, outcome: BenchmarkOutcome, finding: Finding) -> list[str]:
     assert check.bound is not None and check.measured is not None
     rows = {}
     if check.baseline is not None:
         spread = f" (spread {check.baseline_spread:.1%})" if check.baseline_spread else ""
-        rows["baseline"] = number(check.baseline) + spread
+        rows["base" if outcome.base else "baseline"] = number(check.baseline) + spread
     rows["measured"] = number(check.measured)
-    if len(check.figures) > 1:
-        rows["measured"] += f" (launches: {'; '.join(map(number, check.figures))})"
+    if check.paired_changes:
+        rows["launches"] = "; ".join(map(signed_percent, check.paired_changes))
+    elif len(check.by_launch) > 1:
+        rows["measured"] += f" (launches: {'; '.join(map(number, check.by_launch))})"
+    if check.interval:
+        rows["interval"] = f"{interval(check.interval)} (90%)"
     why = check.source
     if check.baseline is not None and check.tolerance is not None:
         why = f"tolerance {check.tolerance * 100:g}%, {why}"
@@ -88,4 +115,4 @@ def _explain(check: Check, finding: Finding) -> list[str]:
     for rank in finding.judgement.result.ranks:
         if figure in rank.metrics:
             rows[f"rank {rank.rank}"] = number(rank[figure]) + unit
-    return [_headline(check), *(f"  {label:<9} {text}" for label, text in rows.items())]
+    return [f"  {label:<9} {text}" for label, text in rows.items()]

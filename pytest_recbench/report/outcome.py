@@ -3,12 +3,50 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from pytest_recbench.judge.verdicts import Check, Judgement
-from pytest_recbench.results import BenchmarkResult
+from pytest_recbench.judge.checks import Check
+from pytest_recbench.judge.explanation import Explanation, Reference
+from pytest_recbench.judge.profile import Profile
+from pytest_recbench.judge.store import Baseline
+from pytest_recbench.judge.verdicts import Judgement
+from pytest_recbench.metrics import VERDICTS
+from pytest_recbench.plain import from_plain, to_plain
+from pytest_recbench.results import Measurement
+from pytest_recbench.stack.launches import Series
+
+ACCEPTED, RECORDED, NOT_GATED = "accepted", "recorded", "not gated"
+STATUSES = (*VERDICTS[:2], ACCEPTED, *VERDICTS[2:], RECORDED, NOT_GATED)  # worst first
+
+
+@dataclass(frozen=True)
+class Before:
+    """The other side of a comparison, as far as reports show it."""
+
+    metrics: Mapping[str, float]
+    step_ms: tuple[float, ...] = ()
+    rank_memory_mb: tuple[float, ...] = ()
+
+    @classmethod
+    def of_launches(cls, launches: Sequence[Measurement]) -> Before | None:
+        if not launches:
+            return None
+        series = Series.of(launches)
+        result = series.measurement.result
+        memory = tuple(r.memory_peak_mb for r in result.ranks if r.memory_peak_mb is not None)
+        return cls(result.metrics, series.slowest_steps_ms, memory)
+
+    @classmethod
+    def of_baseline(cls, baseline: Baseline, reference: Reference | None) -> Before | None:
+        metrics = {
+            name: stored.value
+            for entry in baseline.entries
+            for name, stored in entry.metrics.items()
+            if stored.value is not None
+        }
+        steps = reference.breakdown.step_ms if reference and reference.has_times else ()
+        return cls(metrics, steps) if metrics else None
 
 
 @dataclass(frozen=True)
@@ -16,10 +54,32 @@ class Finding:
     """One measurement of the test."""
 
     judgement: Judgement
-    workload: Mapping[str, Any]
-    versions: Mapping[str, str]
-    recorded: list[str]  # the kinds of metric that an update stored
-    notes: list[str]
+    series: Series
+    key: str  # in baseline files
+    recorded: list[str] = field(default_factory=list)  # the kinds of metric that an update stored
+    notes: list[str] = field(default_factory=list)
+    before: Before | None = None
+    explanation: Explanation | None = None
+    tolerances: Mapping[str, float] = field(default_factory=dict)  # those that the user chose
+    accepted_by: str | None = None  # a pattern of --recbench-accept
+
+    @property
+    def failing(self) -> list[Check]:
+        return [check for check in self.judgement.checks if check.fails]
+
+    @property
+    def status(self) -> str:
+        if self.recorded:
+            return RECORDED
+        if self.accepted_by is not None and not self.failing:
+            return ACCEPTED
+        return self.judgement.verdict or NOT_GATED
+
+    def failing_on(self, fails: Iterable[bool]) -> Finding:
+        """With one flag for each check."""
+        pairs = zip(self.judgement.checks, fails, strict=True)
+        checks = tuple(replace(check, fails=flag) for check, flag in pairs)
+        return replace(self, judgement=replace(self.judgement, checks=checks))
 
     def label(self, test: str) -> str:
         name = self.judgement.result.name
@@ -30,27 +90,19 @@ class Finding:
 class BenchmarkOutcome:
     id: str
     status: str  # measured, skipped, or failed before it had figures
-    profile: str | None = None
-    backend: str | None = None
+    file: str = ""  # relative to the rootdir
+    profile: Profile | None = None
     start: str | None = None
+    base: str | None = None  # what it was compared with, if not the stored baseline
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    update_command: str | None = None
+    update_command: str | None = None  # for all tests
+    own_update_command: str | None = None
+    reason: str | None = None  # for which there are no figures
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(to_plain(self))
 
     @classmethod
     def from_json(cls, text: str) -> BenchmarkOutcome:
-        data = json.loads(text)
-        findings = [
-            Finding(**{**finding, "judgement": _judgement(finding["judgement"])})
-            for finding in data["findings"]
-        ]
-        return cls(**{**data, "findings": findings})
-
-
-def _judgement(data: dict[str, Any]) -> Judgement:
-    result = BenchmarkResult.from_plain(data["result"])
-    checks = tuple(Check(**check) for check in data["checks"])
-    return Judgement(**{**data, "result": result, "checks": checks})
+        return from_plain(cls, json.loads(text))

@@ -1,71 +1,142 @@
-"""The file that `--recbench-json` writes. docs/reference.md describes it."""
+"""The file that `--recbench-json` writes and the `recbench` command reads.
+
+docs/reference.md describes it. It holds all that any report needs.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_recbench.files import write_atomically, write_lock
-from pytest_recbench.judge.verdicts import Check
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.judge.baseline_format import decode_json
+from pytest_recbench.plain import from_plain, to_plain
 from pytest_recbench.report.outcome import BenchmarkOutcome, Finding
 
 FORMAT = 1
 
+# Where the keys of an entry lie in a Finding. The rest of each record goes under "detail".
+_RESULT = ("name", "device", "world_size", "steps", "metrics", "plan")
+_MEASUREMENT = ("workload", "versions", "step_ms", "breakdown")
+_JUDGEMENT = ("launches", "checks", "changes")
+_FINDING = ("before", "explanation", "accepted_by")
 
-def write_results(path: Path, outcomes: Sequence[BenchmarkOutcome]) -> None:
+_line = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def render_results(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str] = ()) -> str:
     ordered = sorted(outcomes, key=lambda outcome: outcome.id)
-    document = {
-        "format": FORMAT,
-        "benchmarks": [_benchmark(each, finding) for each in ordered for finding in each.findings],
-        "not_measured": [
-            {"id": each.id, "status": each.status} for each in ordered if not each.findings
-        ],
-    }
-    text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
-    if path.exists() and not path.is_file():
-        path.write_text(text, "utf-8", "backslashreplace")  # a pipe or a device is not replaced
-        return
-    with write_lock(path):
-        write_atomically(path, text)
+    entries = [
+        ",\n".join(f"      {_line(key)}: {_line(value)}" for key, value in _entry(each, f).items())
+        for each in ordered
+        for f in each.findings
+    ]
+    benchmarks = ",".join(f"\n    {{\n{entry}\n    }}" for entry in entries)
+    not_measured = [
+        {"id": each.id, "status": each.status, "reason": each.reason}
+        for each in ordered
+        if not each.findings
+    ]
+    return (
+        f'{{\n  "format": {FORMAT},\n  "benchmarks": [{benchmarks}\n  ],\n'
+        f'  "not_measured": {_line(not_measured)},\n  "problems": {_line(list(problems))}\n}}\n'
+    )
 
 
-def _benchmark(outcome: BenchmarkOutcome, finding: Finding) -> dict[str, Any]:
-    judgement = finding.judgement
-    result = judgement.result
-    return {
-        "id": outcome.id,
-        "name": result.name,
-        "verdict": judgement.verdict,
+def _entry(outcome: BenchmarkOutcome, finding: Finding) -> dict[str, Any]:
+    assert outcome.profile
+    own = to_plain(finding)
+    test = to_plain(replace(outcome, findings=[]))
+    judgement, series = own.pop("judgement"), own.pop("series")
+    result, measurement = judgement.pop("result"), series.pop("measurement")
+    del measurement["result"], test["findings"]
+    entry = {
+        "id": test.pop("id"),
+        "name": None,
+        "verdict": finding.judgement.verdict,
+        "failed": bool(finding.failing),
         "recorded": bool(finding.recorded),
-        "device": result.device,
-        "backend": outcome.backend,
-        "profile": outcome.profile,
-        "start": outcome.start,
-        "world_size": result.world_size,
-        "launches": judgement.launches,
-        "steps": result.steps,
-        "metrics": result.metrics,
-        "ranks": [{"rank": rank.rank, **rank.metrics} for rank in result.ranks],
-        "checks": [_check(check) for check in judgement.checks],
-        "changes": judgement.changes,
-        "workload": finding.workload,
-        "plan": result.plan,
-        "versions": finding.versions,
-        "notes": [*outcome.notes, *finding.notes, *judgement.context],
+        "backend": outcome.profile.backend,
+        "profile": outcome.profile.name,
+        "start": test.pop("start"),
+        "base": test.pop("base"),
+        **{key: result[key] for key in _RESULT},
+        "ranks": [{"rank": rank["rank"], **rank["metrics"]} for rank in result["ranks"]],
+        "by_launch": series.pop("by_launch"),
+        **{key: judgement.pop(key) for key in _JUDGEMENT},
+        **{key: own.pop(key) for key in _FINDING},
+        **{key: measurement.pop(key) for key in _MEASUREMENT},
+        "notes": [*outcome.notes, *finding.notes, *finding.judgement.context, *judgement["doubts"]],
+        "detail": {
+            "test": test,
+            "finding": own,
+            "judgement": judgement,
+            "series": series,
+            "measurement": measurement,
+        },
     }
+    entry["checks"] = [
+        {key: value for key, value in check.items() if value not in (None, [])}
+        | ({check["side"]: check["bound"]} if check["side"] else {})
+        for check in entry["checks"]
+    ]
+    return entry
 
 
-def _check(check: Check) -> dict[str, Any]:
-    fields = {
-        "metric": check.metric,
-        "kind": check.kind,
-        "against": check.against,
-        "verdict": check.verdict,
-        "by_launch": check.figures,
-        "baseline": check.baseline,
-        "tolerance": check.tolerance,
-        str(check.side): check.bound,
-    }
-    return {key: value for key, value in fields.items() if value is not None}
+def read_results(path: Path) -> tuple[list[BenchmarkOutcome], list[str]]:
+    """The outcomes, and the problems of the run as a whole."""
+    try:
+        return _parse(decode_json(path.read_bytes()))
+    except OSError as error:
+        raise RecbenchError(f"cannot read the results file {path}: {error.strerror}") from None
+    except RecbenchError as error:
+        raise RecbenchError(f"cannot read the results file {path}: {error}") from None
+
+
+def _parse(document: Any) -> tuple[list[BenchmarkOutcome], list[str]]:
+    if not (isinstance(document, dict) and isinstance(document.get("benchmarks"), list)):
+        raise RecbenchError("it was not written by --recbench-json")
+    if (version := from_plain(int, document.get("format"), '"format"')) != FORMAT:
+        raise RecbenchError(
+            f"it has format {version}, and this pytest-recbench reads format {FORMAT}"
+            + ": upgrade pytest-recbench" * (version > FORMAT)
+        )
+    outcomes: list[BenchmarkOutcome] = []
+    for number, entry in enumerate(document["benchmarks"]):
+        outcome = _outcome(entry, f"benchmarks[{number}]")
+        if outcomes and outcomes[-1].id == outcome.id:
+            outcomes[-1].findings.extend(outcome.findings)
+        else:
+            outcomes.append(outcome)
+    outcomes += from_plain(list[BenchmarkOutcome], document.get("not_measured", []), "not_measured")
+    return outcomes, from_plain(list[str], document.get("problems", []), "problems")
+
+
+def _outcome(entry: Any, place: str) -> BenchmarkOutcome:
+    def keys(names: Sequence[str]) -> dict[str, Any]:
+        return {name: entry[name] for name in names}
+
+    try:
+        detail = entry["detail"]
+        ranks = [
+            {"rank": rank["rank"], "metrics": {k: v for k, v in rank.items() if k != "rank"}}
+            for rank in entry["ranks"]
+        ]
+        result = keys(_RESULT) | {"ranks": ranks}
+        measurement = detail["measurement"] | keys(_MEASUREMENT) | {"result": result}
+        finding = detail["finding"] | keys(_FINDING)
+        finding["judgement"] = detail["judgement"] | keys(_JUDGEMENT) | {"result": result}
+        finding["series"] = detail["series"] | keys(["by_launch"]) | {"measurement": measurement}
+        test = detail["test"] | keys(["id", "start", "base"]) | {"findings": [finding]}
+    except KeyError as error:
+        raise RecbenchError(f"{place} lacks the key {_line(error.args[0])}") from None
+    except (TypeError, AttributeError):
+        raise RecbenchError(f"{place} is not laid out as a benchmark") from None
+    outcome = from_plain(BenchmarkOutcome, test, place)
+    series = outcome.findings[0].series
+    if not (outcome.profile and series.by_launch and series.measurement.result.ranks):
+        raise RecbenchError(f"{place} has no hardware, no launches or no ranks")
+    return outcome

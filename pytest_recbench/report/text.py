@@ -11,6 +11,12 @@ def signed_percent(share: float) -> str:
     return f"{share:+,.0%}" if abs(share) >= 0.1 else f"{round(share, 3) + 0:+.1%}"
 
 
+def interval(ends: tuple[float, float]) -> str:
+    """In whole percents, unless it is too narrow for that."""
+    style = ".1%" if max(map(abs, ends)) < 0.0995 else ",.0%"
+    return " to ".join(f"{round(end, 3) + 0:+{style}}".replace("-0%", "+0%") for end in ends)
+
+
 def count(amount: int, singular: str, plural: str | None = None) -> str:
     return f"{amount} {singular if amount == 1 else plural or singular + 's'}"
 

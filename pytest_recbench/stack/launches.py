@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pytest_recbench.metrics import METRICS
-from pytest_recbench.results import BenchmarkResult, RankResult
+from pytest_recbench.results import BenchmarkResult, Breakdown, Measurement, RankResult
+from pytest_recbench.stack.ranks import percentile
 
 _FREAK = 1.5  # times the typical figure
+_KEPT_STEPS = 200
+_QUANTILES = 40
 
 
 def typical(metric: str, figures: Sequence[float]) -> float:
@@ -57,3 +61,58 @@ def stack_launches(results: Sequence[BenchmarkResult]) -> BenchmarkResult:
     return replace(
         results[0], metrics=typical_metrics([result.metrics for result in results]), ranks=ranks
     )
+
+
+@dataclass(frozen=True)
+class Series:
+    """A measurement over its launches, with enough of each to judge or record it again."""
+
+    measurement: Measurement  # stacked
+    by_launch: tuple[Mapping[str, float], ...]
+    machines: tuple[Mapping[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, launches: Sequence[Measurement], breakdown: Breakdown | None = None) -> Series:
+        share = max(1, _KEPT_STEPS // len(launches))
+        by_rank = zip(*(launch.step_ms for launch in launches), strict=True)
+        stacked = replace(
+            launches[0],
+            result=stack_launches([launch.result for launch in launches]),
+            slowed_by=next(filter(None, (launch.slowed_by for launch in launches)), None),
+            step_ms=tuple(
+                tuple(ms for steps in own for ms in _evenly(steps, share)) for own in by_rank
+            ),
+            turns_ms=(),
+            machine={},
+            breakdown=breakdown,
+        )
+        metrics = tuple(launch.result.metrics for launch in launches)
+        return cls(stacked, metrics, tuple(launch.machine for launch in launches))
+
+    @property
+    def launches(self) -> list[Measurement]:
+        stacked = self.measurement
+        return [
+            replace(stacked, result=replace(stacked.result, metrics=metrics), machine=machine or {})
+            for metrics, machine in itertools.zip_longest(
+                self.by_launch, self.machines[: len(self.by_launch)]
+            )
+        ]
+
+    @property
+    def slowest_steps_ms(self) -> tuple[float, ...]:
+        return tuple(map(max, zip(*self.measurement.step_ms, strict=False)))
+
+    def breakdown_to_store(self) -> Breakdown | None:
+        breakdown, steps = self.measurement.breakdown, sorted(self.slowest_steps_ms)
+        if not (breakdown and steps):
+            return None
+        shares = ((number + 0.5) / _QUANTILES for number in range(_QUANTILES))
+        return replace(
+            breakdown, step_ms=tuple(float(f"{percentile(steps, s):.3g}") for s in shares)
+        )
+
+
+def _evenly(steps: Sequence[float], most: int) -> list[float]:
+    kept = min(most, len(steps))
+    return [steps[number * len(steps) // kept] for number in range(kept)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import random
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pytest_recbench.metrics import METRICS
 from pytest_recbench.results import BenchmarkResult, RankResult, RankSample
@@ -19,6 +21,8 @@ _STACKED: dict[str, tuple[str, Callable[[list[float]], float]]] = {
     "collective_mb": ("collective_mb", math.fsum),
     "operator_calls": ("operator_calls", math.fsum),
 }
+
+_KEPT_STEPS = 100
 
 REDUCTIONS = ("mean", "sum", "min", "max")
 
@@ -43,6 +47,34 @@ def stack_ranks(name: str | None, device: str, samples: Sequence[RankSample]) ->
 def slowest_steps(samples: Sequence[RankSample]) -> list[int]:
     """A step takes as long as its slowest rank."""
     return [max(step) for step in zip(*(sample.step_ns for sample in samples), strict=True)]
+
+
+def medians_by_turn(samples: Sequence[RankSample], sizes: Sequence[int]) -> tuple[float, ...]:
+    steps = iter(slowest_steps(samples))
+    return tuple(statistics.median(itertools.islice(steps, size)) / 1e6 for size in sizes)
+
+
+def thinned_ms(step_ns: Sequence[int]) -> tuple[float, ...]:
+    """Few enough steps for a report, in their order. All ranks keep the same ones."""
+    # Not every n-th, which could fall on one phase of a periodic step.
+    kept = random.Random(0).sample(range(len(step_ns)), min(len(step_ns), _KEPT_STEPS))
+    return tuple(float(f"{step_ns[index] / 1e6:.4g}") for index in sorted(kept))
+
+
+def stack_machine(
+    samples: Sequence[RankSample], states: Sequence[Mapping[str, float]]
+) -> dict[str, float]:
+    """The machine's state, and the step times that tell what others' load has cost."""
+    stacked = {
+        name: (max if name == "others_share" else statistics.fmean)([s[name] for s in states])
+        for name in states[0]
+        if all(name in state for state in states)
+    }
+    if "others_share" in stacked:
+        steps = sorted(slowest_steps(samples))
+        stacked["fast_step_ms"] = percentile(steps, 0.1) / 1e6
+        stacked["mean_step_ms"] = max(each.timed_ns for each in samples) / len(steps) / 1e6
+    return {name: float(f"{figure:.4g}") for name, figure in stacked.items()}
 
 
 def percentile(ordered: Sequence[float], share: float) -> float:

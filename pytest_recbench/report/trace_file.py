@@ -1,0 +1,83 @@
+"""All ranks' traces of a measurement in one file, on one time axis."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.files import write_report
+
+_NAME_LENGTH = 80
+_FLOW_PHASES = ("s", "t", "f")
+
+_Trace = Mapping[str, Any]  # the "rank", the measurement's "name", and torch's "trace"
+
+
+def trace_prefix(folder: Path, test: str) -> Path:
+    return folder / _file_name(test)
+
+
+def measurement_prefix(prefix: Path | str, name: str | None) -> str:
+    return str(prefix) if name is None else f"{prefix}.{_file_name(name)}"
+
+
+def _file_name(text: str) -> str:
+    """Readable, and unique even where two texts differ only in what a file name cannot hold."""
+    if re.fullmatch(r"\w{1,40}", text, re.ASCII):
+        return text
+    digest = hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:8]
+    words = re.sub(r"\W+", "-", text, flags=re.ASCII)[-_NAME_LENGTH:].strip("-")
+    return f"{words}-{digest}"
+
+
+def write_traces(prefix: Path, ours: Sequence[_Trace], base: Sequence[_Trace]) -> None:
+    for name in dict.fromkeys(each["name"] for each in ours):
+        labelled = {
+            f"{side}rank {each['rank']}": each["trace"]
+            for side, traces in (("", ours), ("base, ", base))
+            for each in sorted(traces, key=lambda each: each["rank"])
+            if each["name"] == name
+        }
+        path = Path(f"{measurement_prefix(prefix, name)}.trace.json")
+        try:
+            write_report(path, json.dumps({"traceEvents": list(_merged(labelled))}))
+        except OSError as error:
+            raise RecbenchError(f"cannot write the trace {path}: {error}") from None
+
+
+def _merged(traces: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    origin = min(trace.get("baseTimeNanoseconds", 0) for trace in traces.values())
+    # Ids repeat between ranks, and some are texts, which Perfetto does not take.
+    processes: dict[tuple[str, object], int] = {}
+    threads: dict[tuple[int, object], int] = {}
+    flows: dict[tuple[str, object], int] = {}
+    for label, trace in traces.items():
+        shift = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
+        events = [event for event in trace["traceEvents"] if isinstance(event.get("pid"), int)]
+        busy = {event["pid"] for event in events if event["ph"] == "X"}
+        on_device = {
+            event["pid"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")
+        }
+        for event in events:
+            if event["pid"] not in busy or (event["ph"] == "M" and event["name"] != "thread_name"):
+                continue
+            if (label, event["pid"]) not in processes:
+                processes[label, event["pid"]] = len(processes) + 1
+                name = label + ", GPU" * (event["pid"] in on_device)
+                yield {
+                    "ph": "M",
+                    "name": "process_name",
+                    "pid": len(processes),
+                    "args": {"name": name},
+                }
+            process = processes[label, event["pid"]]
+            thread = threads.setdefault((process, event.get("tid")), 1_000_000 + len(threads))
+            own = {**event, "pid": process, "tid": thread, "ts": event.get("ts", 0) + shift}
+            if event["ph"] in _FLOW_PHASES:
+                own["id"] = flows.setdefault((label, event["id"]), len(flows) + 1)
+            yield own
