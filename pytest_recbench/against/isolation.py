@@ -141,7 +141,7 @@ def _installed_copy(trees: Trees, modules: dict[str, str]) -> str | None:
             )
             text = linux.read(file)
             if is_elsewhere and text and text in [linux.read(f"{top}/{path}") for top in versions]:
-                return f"a rank of the base loaded {file}, an installed copy of {path}. {_INSTALL_HINT}"
+                return f"the base loaded {file}, an installed copy of {path}. {_INSTALL_HINT}"
     return None
 
 

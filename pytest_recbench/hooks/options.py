@@ -15,7 +15,12 @@ from pytest_recbench.errors import RecbenchError
 from pytest_recbench.metrics import VERDICTS
 
 DEVICES = ("auto", "cpu", "cuda")
-EXPORTS = ("pytest-benchmark", "bencher", "github-action-benchmark")
+EXPORTS = (
+    "pytest-benchmark",
+    "bencher",
+    "github-action-benchmark",
+    "github-action-benchmark-bigger",
+)
 SECOND_PYTEST = "recbench-second-pytest"  # the plugin of a spawned rank, or of the base's pytest
 
 _REPORTS = ("json", "markdown", "html")
@@ -201,7 +206,7 @@ _OPTIONS = (
         "N",
         "",
         _count,
-        f"most launches for a verdict (default: {_MAX_LAUNCHES}, or {_MAX_PAIRED_LAUNCHES} with a base)",
+        f"most launches (default: {_MAX_LAUNCHES}, or {_MAX_PAIRED_LAUNCHES} against a base)",
     ),
     _Option("record_launches", "N", "5", _count, "launches behind each recorded baseline"),
 )

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pytest_recbench.errors import BaselineError
 from pytest_recbench.hooks.dossier import Dossier
-from pytest_recbench.hooks.marker import name_in_file
 from pytest_recbench.hooks.options import SETTINGS
 from pytest_recbench.judge import breakdown_store
+from pytest_recbench.judge.archive import archive
 from pytest_recbench.judge.baseline_format import Entry, Stored, entry_key
 from pytest_recbench.judge.explanation import Reference, explain
 from pytest_recbench.judge.machine_state import is_disturbed
-from pytest_recbench.judge.recording import noisy_metrics, recordable, retired_entry, updated_entry
+from pytest_recbench.judge.recording import noisy_metrics, recordable
 from pytest_recbench.judge.store import Baseline, BaselineStore
 from pytest_recbench.launch.launcher import Request
 from pytest_recbench.launch.team import Launch
@@ -68,7 +65,8 @@ class Settlement:
         }
         findings = [self._finding(name, series, theirs.get(name), base) for name in series]
         if self._records:
-            self._record(series)
+            test, measured = self._dossier.test, list(series.values())
+            self._notes += archive(self._store, self._profile, self._item.path, test, measured)
         elif settings.update:
             self._notes.append("A benchmark that breaks a fixed limit is not recorded.")
         if settings.smoke:
@@ -86,26 +84,10 @@ class Settlement:
             list(dict.fromkeys(self._notes)),
             update_command(config),
             update_command(config, self._item),
+            self._dossier.test,
+            os.path.relpath(self._store.folder, config.rootpath),
+            settings.smoke,
         )
-
-    def _record(self, series: dict[str | None, Series]) -> None:
-        dossier, store, file = self._dossier, self._store, self._item.path
-        keys = {entry_key(dossier.test, name): name for name in series}
-        updates = {
-            key: functools.partial(updated_entry, dossier.ours[n]) for key, n in keys.items()
-        }
-        retired = dossier.retired
-        store.update(self._profile, file, {**dict.fromkeys(retired, retired_entry), **updates})
-        breakdowns = {
-            key: series[name].breakdown_to_store()
-            for key, name in keys.items()
-            if not series[name].measurement.slowed_by
-        }
-        try:
-            path = store.path(self._profile.name, file)
-            breakdown_store.update(store.folder, path, dict.fromkeys(retired) | breakdowns)
-        except BaselineError as error:
-            self._notes.append(f"No breakdown was recorded: {error}")
 
     def _finding(
         self,
@@ -127,7 +109,6 @@ class Settlement:
         finding = Finding(
             judgement,
             own,
-            key,
             sorted({metric.kind for metric in recordable(launches)} if self._records else ()),
             _notes_of(launches) + self._advice(name),
             before,
@@ -136,19 +117,7 @@ class Settlement:
             else None,
             self._tolerances(launches[0], baseline),
         )
-        is_alarming = any(
-            check.against == "baseline"
-            and check.verdict in ("regressed", "changed", *settings.fail_on)
-            for check in judgement.checks
-        )
-        pattern = self._accepting_pattern(finding) if is_alarming and not settings.update else None
-        # Neither an update nor an acceptance excuses a broken limit.
-        excused = settings.update or pattern is not None
-        failing = [
-            check.verdict in settings.fail_on and (check.against == "limit" or not excused)
-            for check in judgement.checks
-        ]
-        return replace(finding, accepted_by=pattern).failing_on(failing)
+        return finding.gated(self._item.nodeid, settings.fail_on, settings.accept, settings.update)
 
     def _recorded_reference(self, key: str) -> Reference | None:
         try:
@@ -167,11 +136,6 @@ class Settlement:
             if tolerance and tolerance.source != "the default":
                 found[name] = tolerance.share
         return found
-
-    def _accepting_pattern(self, finding: Finding) -> str | None:
-        ids = (self._item.nodeid, name_in_file(self._item))
-        names = [*ids, *map(finding.label, ids)]
-        return next((p for p in self._settings.accept if any(matches(p, n) for n in names)), None)
 
     def _advice(self, name: str | None) -> list[str]:
         dossier, profile = self._dossier, self._profile
@@ -200,12 +164,6 @@ class Settlement:
                     f"No timings are recorded for {profile.name}, only for {', '.join(others)}."
                 ]
         return []
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Only `*` and `?` are special, because test ids are full of brackets."""
-    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return re.fullmatch(expression, name, re.DOTALL) is not None
 
 
 def _breakdowns(launch: Launch | None) -> dict[str | None, Breakdown | None]:

@@ -14,6 +14,7 @@ from pytest_recbench.results import Measurement
 _LEAST_LAUNCHES = 3
 _CERTAINTY = 0.999  # of an alarm; it is looked for after every launch, in every benchmark
 _CONFIDENCE = 0.95  # of a pass, and of each end of the interval
+_QPS_SLACK = 0.1  # every stall widens its interval, and p50 answers for all but stalls
 
 
 class Paired(NamedTuple):
@@ -26,13 +27,15 @@ class Paired(NamedTuple):
 def log_ratio(metric: Metric, ours: Measurement, base: Measurement) -> float | None:
     """One launch's evidence. None for figures that have no ratio."""
     pairs = [(ours.result.metrics.get(metric.name, 0), base.result.metrics.get(metric.name, 0))]
-    # Neighbouring turns share the machine's state, and their median shrugs off a burst of load.
+    # Neighbouring turns share the machine's state, and their middle half leaves out bursts of load.
     # QPS keeps its true totals, so that a stall in every hundredth step still shows.
     if metric.name == "latency_p50_ms" and ours.turns_ms and base.turns_ms:
         pairs = list(zip(ours.turns_ms, base.turns_ms, strict=False))
     if min(map(min, pairs)) <= 0:
         return None
-    return statistics.median(math.log(mine / theirs) for mine, theirs in pairs)
+    ratios = sorted(math.log(mine / theirs) for mine, theirs in pairs)
+    cut = (len(ratios) + 1) // 4
+    return statistics.fmean(ratios[cut : len(ratios) - cut])
 
 
 def paired_test(metric: Metric, log_ratios: Sequence[float], tolerance: float) -> Paired:
@@ -51,6 +54,8 @@ def paired_test(metric: Metric, log_ratios: Sequence[float], tolerance: float) -
     elif is_certain and abs(change) > tolerance:
         verdict = "regressed" if sign * change > 0 else "improved"
     else:
-        verdict = "pass" if max(sign * end for end in ends) <= tolerance else "inconclusive"
+        slack = _QPS_SLACK * (metric.name == "qps")
+        is_within = sign * change <= tolerance and max(sign * e for e in ends) <= tolerance + slack
+        verdict = "pass" if is_within else "inconclusive"
     may_be_improved = verdict == "pass" and -sign * change > tolerance
     return Paired(verdict, verdict != "inconclusive" and not may_be_improved, change, ends)

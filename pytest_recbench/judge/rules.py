@@ -22,6 +22,7 @@ class Rules:
     gate_timings: bool
     max_launches: int
     is_final: bool = False  # the launches come from a file, and no more can be had
+    marker_source: str = "from the marker"
 
     def tolerance(self, metric: Metric, stored: Stored, paired: bool = False) -> Tolerance | None:
         """None for a metric that is not gated."""
@@ -35,7 +36,7 @@ class Rules:
             "from --recbench-tolerance": self.command_line_tolerance,
             "from the baseline file": typed,
             "from recbench.record": own,
-            "from the marker": self.marker_tolerance,
+            self.marker_source: self.marker_tolerance,
             "from recbench_tolerance in the ini file": self.ini_tolerance,
         }
         default = metric.tolerance if metric.name in METRICS else METRICS["qps"].tolerance

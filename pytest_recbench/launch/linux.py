@@ -14,7 +14,10 @@ STACK_SIGNAL = signal.SIGRTMIN + 7
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 
 
 def die_with_parent(parent: int) -> None:
@@ -25,6 +28,14 @@ def die_with_parent(parent: int) -> None:
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing blocks of up to 32 MB back to the kernel, unless the user tunes it."""
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not tuned and hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def children() -> list[int]:

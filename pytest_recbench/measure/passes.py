@@ -63,7 +63,10 @@ class Passes:
         if memory and self.device.torch_device.type == "cpu" and any(profiling):
             memory = False
             notes.append("Memory was not measured: that needs torch's profiler, which was in use.")
-        timers = {name: Timer(step, self.device, self.peers) for name, step in steps.items()}
+        timers = {
+            name: Timer(step, self.device, self.peers, self.errand.is_paired)
+            for name, step in steps.items()
+        }
         exact: dict[str | None, dict[str, float]] = {name: {} for name in steps}
         turns = self._turns("timing", steps)
         if not counts.smoke:
@@ -76,7 +79,9 @@ class Passes:
 
         self.peers.announce("timing")
         compilations, counters = conditions.compilations(), self.device.counters()
-        surroundings = Surroundings(self.cpus if self.errand.has_own_cpus else ())
+        surroundings = Surroundings(
+            self.cpus if self.errand.has_own_cpus else (), not self.errand.is_paired
+        )
         count = 1 if counts.smoke else counts.steps
         time_in_turns(list(timers.values()), count, counts.min_steps, turns, surroundings)
         risen = {name: total - counters[name] for name, total in self.device.counters().items()}

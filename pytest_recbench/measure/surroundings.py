@@ -21,7 +21,8 @@ _LEAST_WATCHED_SECONDS = 0.2  # the kernel reports idle time in hundredths of a 
 
 
 class Surroundings:
-    def __init__(self, own_cpus: Sequence[int]) -> None:
+    def __init__(self, own_cpus: Sequence[int], gauges_speed: bool) -> None:
+        self._gauges_speed = gauges_speed
         self._cpus = own_cpus
         self._loop_ns: list[int] = []
         self._watched = 0.0
@@ -34,13 +35,16 @@ class Surroundings:
         if before is not None and (after := self._idle_or_ours()) is not None:
             self._watched += (Clock.monotonic() - started) * len(self._cpus)
             self._explained += after - before
-        self._loop_ns.append(_time_python_loop())
+        self._loop_ns.append(_time_python_loop(_LOOP_ROUNDS if self._gauges_speed else 1))
 
     def figures(self) -> dict[str, float]:
         """Call it after the timing, since the copy empties the CPU's caches."""
         if not any(self._loop_ns):
-            return {}
-        found = {"python_ms": statistics.median(self._loop_ns) / 1e6, "copy_ms": _time_copy() / 1e6}
+            return {}  # the steps' clock is not the machine's
+        found = {}
+        if self._gauges_speed:
+            found["python_ms"] = statistics.median(self._loop_ns) / 1e6
+            found["copy_ms"] = _time_copy() / 1e6
         if self._cpus and self._watched >= _LEAST_WATCHED_SECONDS * len(self._cpus):
             found["others_share"] = min(max(1 - self._explained / self._watched, 0.0), 1.0)
         return found
@@ -50,10 +54,10 @@ class Surroundings:
         return None if idle is None else idle + Clock.cpu_ns() / 1e9
 
 
-def _time_python_loop() -> int:
+def _time_python_loop(rounds: int) -> int:
     table = {}
     started = Clock.now_ns()
-    for number in range(_LOOP_ROUNDS):
+    for number in range(rounds):
         table[number & 255] = str(number) + "x"
     return Clock.now_ns() - started
 

@@ -21,6 +21,8 @@ from pytest_recbench.results import RankSample
 _SECOND = 1e9
 _BLOCK_NS = 0.06 * _SECOND
 _MIN_BLOCK_STEPS = 5  # a pipeline loses its overlap in the first step of a block
+_TURN_NS = 0.03 * _SECOND  # the shorter the turns, the more alike the machine is in two of them
+_MIN_CPU_TURN_STEPS = 3
 _MAX_BLOCK_STEPS = 5_000
 _MIN_WARMUP_NS = 0.25 * _SECOND
 _MAX_WARMUP_NS = 1.5 * _SECOND
@@ -60,10 +62,13 @@ class _Tally:
 class Timer:
     """Times one step."""
 
-    def __init__(self, step: Step, device: Device, peers: Peers) -> None:
+    def __init__(self, step: Step, device: Device, peers: Peers, is_paired: bool) -> None:
         self._step = step
         self._device = device
         self._peers = peers
+        self._block_ns = _TURN_NS if is_paired else _BLOCK_NS
+        has_short_turns = is_paired and device.torch_device.type == "cpu"
+        self._least = _MIN_CPU_TURN_STEPS if has_short_turns else _MIN_BLOCK_STEPS
         self._tally = _Tally()
         self._step_estimate_ns: float | None = None
 
@@ -91,7 +96,7 @@ class Timer:
 
     def next_block(self, steps: int | None) -> int:
         unit = self._step.cycle if steps is None else self._step.period
-        size = self._block_size(unit, _MIN_BLOCK_STEPS)
+        size = self._block_size(unit, self._least)
         return size if steps is None else min(size, self.steps_left(steps, 0))
 
     def sample(self, figures: dict[str, float]) -> RankSample:
@@ -114,7 +119,7 @@ class Timer:
     def _block_size(self, unit: int, least: int) -> int:
         if self._step_estimate_ns is None:
             return unit
-        fitting = _BLOCK_NS // max(self._step_estimate_ns, 1)
+        fitting = self._block_ns // max(self._step_estimate_ns, 1)
         return whole(min(max(fitting, least), _MAX_BLOCK_STEPS), unit)
 
     def run_block(self, count: int) -> None:

@@ -42,6 +42,9 @@ def prepare(config: pytest.Config, order: RankOrder, files: RankFiles) -> None:
         linux.pin(thread, order.cpus)
     if order.backend == "gloo":
         _stop_preempting_on_wake_up()
+    if order.errand.is_paired:
+        # Otherwise each step faults its temporaries in again, at a cost that varies by launch.
+        linux.keep_freed_memory()
     torch.set_num_threads(order.threads)
     # Unseeded data would make exact metrics vary. A seed that a person chose is small.
     if torch.initial_seed() >= 2**32:

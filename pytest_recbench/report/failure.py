@@ -69,7 +69,7 @@ def next_steps(outcome: BenchmarkOutcome, checks: list[Check]) -> list[str]:
     if outcome.own_update_command and not outcome.base:
         command = outcome.own_update_command
         lines += ["", "If this is intended, record it and commit the baselines:", f"  {command}"]
-    elif outcome.start:
+    elif outcome.own_update_command:
         option = shlex.quote(f"--recbench-accept={outcome.id}")
         lines += ["", "If this is intended, let it through with:", f"  {option}"]
     return lines

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_recbench.judge.checks import Check
@@ -18,6 +19,14 @@ from pytest_recbench.stack.launches import Series
 
 ACCEPTED, RECORDED, NOT_GATED = "accepted", "recorded", "not gated"
 STATUSES = (*VERDICTS[:2], ACCEPTED, *VERDICTS[2:], RECORDED, NOT_GATED)  # worst first
+
+
+def matches(glob: str, test: str) -> bool:
+    """With or without its file. Only `*` and `?` are special: ids are full of brackets."""
+    expression = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
+    return any(
+        re.fullmatch(expression, name, re.DOTALL) for name in (test, test.partition("::")[2])
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,6 @@ class Finding:
 
     judgement: Judgement
     series: Series
-    key: str  # in baseline files
     recorded: list[str] = field(default_factory=list)  # the kinds of metric that an update stored
     notes: list[str] = field(default_factory=list)
     before: Before | None = None
@@ -75,11 +83,23 @@ class Finding:
             return ACCEPTED
         return self.judgement.verdict or NOT_GATED
 
-    def failing_on(self, fails: Iterable[bool]) -> Finding:
-        """With one flag for each check."""
-        pairs = zip(self.judgement.checks, fails, strict=True)
-        checks = tuple(replace(check, fails=flag) for check, flag in pairs)
-        return replace(self, judgement=replace(self.judgement, checks=checks))
+    def gated(
+        self, test: str, fail_on: Collection[str], accept: Sequence[str], is_update: bool = False
+    ) -> Finding:
+        """With the checks marked that fail the test."""
+        alarms = ("regressed", "changed", *fail_on)
+        glob = None
+        if any(c.against == "baseline" and c.verdict in alarms for c in self.judgement.checks):
+            glob = next(
+                (g for g in accept if matches(g, test) or matches(g, self.label(test))), None
+            )
+        # Neither an update nor an acceptance excuses a broken limit.
+        is_excused = is_update or glob is not None
+        checks = tuple(
+            replace(c, fails=c.verdict in fail_on and (c.against == "limit" or not is_excused))
+            for c in self.judgement.checks
+        )
+        return replace(self, judgement=replace(self.judgement, checks=checks), accepted_by=glob)
 
     def label(self, test: str) -> str:
         name = self.judgement.result.name
@@ -98,6 +118,9 @@ class BenchmarkOutcome:
     notes: list[str] = field(default_factory=list)
     update_command: str | None = None  # for all tests
     own_update_command: str | None = None
+    stored_as: str = ""  # its name in baseline files
+    baselines: str = ""  # their folder, relative to the rootdir
+    is_smoke: bool = False
     reason: str | None = None  # for which there are no figures
 
     def to_json(self) -> str:

@@ -120,6 +120,34 @@ def rows_of(outcomes: Sequence[BenchmarkOutcome]) -> list[Row]:
     return sorted((Row(each, f) for each in outcomes for f in each.findings), key=order)
 
 
+def has_failed(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> bool:
+    return bool(problems) or any(
+        outcome.status == "failed" or any(finding.failing for finding in outcome.findings)
+        for outcome in outcomes
+    )
+
+
+def headline(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
+    """It says "passed" only where that is the whole truth."""
+    statuses = {finding.status for outcome in outcomes for finding in outcome.findings}
+    if has_failed(outcomes, problems):
+        return "failed"
+    if statuses & {"regressed", "changed"}:
+        return "differences that do not fail"
+    if "inconclusive" in statuses:
+        return "inconclusive"
+    if ACCEPTED in statuses:
+        return "passed, with accepted changes"
+    if statuses & {"pass", "improved"}:
+        return "passed"
+    return "recorded" if "recorded" in statuses else "nothing was compared"
+
+
+def unmeasured_lines(outcomes: Sequence[BenchmarkOutcome]) -> list[str]:
+    unmeasured = sorted((o for o in outcomes if not o.findings), key=lambda o: (o.status, o.id))
+    return [f"{each.status}: {each.id}: {each.reason or 'no figures'}" for each in unmeasured]
+
+
 def tally(outcomes: Sequence[BenchmarkOutcome]) -> str:
     statuses = Counter(finding.status for each in outcomes for finding in each.findings)
     unmeasured = Counter(outcome.status for outcome in outcomes if not outcome.findings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Mapping
 from importlib import metadata
 
 _PACKAGES = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec")
@@ -14,22 +15,29 @@ def import_problem() -> str | None:
     try:
         importlib.import_module("torchrec")
     except Exception as error:  # a mismatched FBGEMM raises OSError, AttributeError and others
-        installed = {name: version for name in _PACKAGES if (version := _version(name))}
-        return advice(f"{type(error).__name__}: {error}", installed)
+        return advice(f"{type(error).__name__}: {error}", installed_versions())
     return None
 
 
-def advice(error: str, installed: dict[str, str]) -> str:
+def installed_versions() -> dict[str, str]:
+    return {name: version for name in _PACKAGES if (version := _version(name))}
+
+
+def advice(error: str, installed: Mapping[str, str]) -> str:
+    found = ", ".join(f"{name} {version}" for name, version in installed.items())
+    return (
+        f"This test needs TorchRec, which does not import: {error}\nInstalled: {found}\n\n"
+        + install_lines(installed)
+    )
+
+
+def install_lines(installed: Mapping[str, str]) -> str:
     # FBGEMM 1.N is built for torch 2.(N+5).
     is_2_14 = installed.get("torch", "").startswith("2.14.")
     torch, fbgemm, torchrec = (
         ("2.14.1", "1.9.0", "1.9.2") if is_2_14 else ("2.13.0", "1.8.0", "1.8.0")
     )
-    found = ", ".join(f"{name} {version}" for name, version in installed.items())
     return f"""\
-This test needs TorchRec, which does not import: {error}
-Installed: {found}
-
 FBGEMM must match torch, and its default build needs an NVIDIA driver. Remove any other build first:
   pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu
 Without an NVIDIA GPU:

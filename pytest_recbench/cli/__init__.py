@@ -1,0 +1,1 @@
+"""The `recbench` command: what can be done without running a benchmark."""
