@@ -24,6 +24,7 @@ benchmarks: $(READY)
 	$(BIN)/python -m pytest -q -rP benchmarks
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/causes.py
 
 # The TorchRec tests on the newest supported versions, in an environment of their own.
 test-latest:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
+
+import pytest
 
 RUN_SECONDS = 240
 
@@ -62,8 +65,12 @@ class Run:
         return (self._folder / "output").read_text(errors="replace")
 
     @property
+    def results_path(self):
+        return self._folder / "results.json"
+
+    @property
     def results(self):
-        return json.loads((self._folder / "results.json").read_text(), parse_constant=_refuse)
+        return json.loads(self.results_path.read_text(), parse_constant=_refuse)
 
     def benchmark(self, test, name=None):
         found = [
@@ -124,7 +131,14 @@ class Project:
         self._runs += 1
         folder = self.path.parent / f"run{self._runs}"
         folder.mkdir()
-        command = [sys.executable, *launcher, "-m", "pytest", "-p", "no:cacheprovider"]
+        command = [
+            env.pop("python", sys.executable),
+            *launcher,
+            "-m",
+            "pytest",
+            "-p",
+            "no:cacheprovider",
+        ]
         if "cacheprovider" in plugins:
             del command[-2:]
         command += [f"-pno:{name}" for name in _OTHER_PLUGINS if name not in plugins]
@@ -157,6 +171,19 @@ class Project:
         update = ("--benchmark-update-baselines", f"--recbench-record-launches={launches}")
         return self.run(*update, *args, **options)
 
+    def recbench(self, *args):
+        command = [Path(sys.executable).with_name("recbench"), *map(str, args)]
+        environment = {**os.environ, "COLUMNS": "80"}
+        return subprocess.run(
+            command, cwd=self.path, env=environment, capture_output=True, text=True, check=False
+        )
+
+    def commit(self):
+        if not (self.path / ".git").exists():
+            git(self.path, "init", "--initial-branch=main")
+        git(self.path, "add", "--all")
+        git(self.path, "commit", "--message=A change")
+
     def baseline_path(self, kind, name="test_it.json"):
         (path,) = self.path.glob(
             f"baselines/{'cpu-gloo' if kind == 'exact' else 'cpu-gloo-*'}/{name}"
@@ -188,3 +215,18 @@ def eventually(condition, seconds=90):
 
 def _refuse(constant):
     raise AssertionError(f"{constant} is not JSON")
+
+
+def tool(name):
+    """A program that CI installs. Elsewhere, a test that needs it skips."""
+    found = shutil.which(name)
+    if found is None:
+        (pytest.fail if os.environ.get("RECBENCH_TEST_ALL") else pytest.skip)(f"needs {name}")
+    return found
+
+
+def git(folder, *args):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    settings = ["-c", "protocol.file.allow=always", "-c", "commit.gpgsign=false"]
+    command = ["git", *identity, *settings, *map(str, args)]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout

@@ -31,7 +31,7 @@ def adopt_orphans() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing blocks of up to 32 MB back to the kernel, unless the user tunes it."""
+    """Stop glibc from giving blocks of up to 32 MB back to the kernel, unless it is tuned."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not tuned and hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -13,6 +13,7 @@ import torch
 
 from pytest_recbench.clock import Clock
 from pytest_recbench.launch.machine import this_machine
+from pytest_recbench.launch.order import Errand
 from pytest_recbench.measure.cuda import CudaDevice
 from pytest_recbench.measure.passes import Counts, Passes
 from pytest_recbench.measure.step import Step
@@ -73,11 +74,33 @@ def queue(monkeypatch):
     return queue
 
 
-def measure(function):
+def measure(function, **errand):
     alone = mock.Mock(agree=lambda topic, value=None: [value])
     step = Step(function, (), 100, None, None, None)
     counts = Counts(warmup=0, steps=200, min_steps=1, smoke=False)
-    return Passes(CudaDevice(0), alone, Workload()).run({None: step}, counts, memory=True)[0]
+    return Passes(CudaDevice(0), alone, Workload(), Errand(**errand)).run(
+        {None: step}, counts, memory=True
+    )[0]
+
+
+def test_the_profile_reads_events_only_after_the_device_has_finished(queue):
+    breakdown = measure(lambda: (queue.launch(2), torch.ones(2)), explains=True).breakdown
+    assert [(part.name, part.calls) for part in breakdown.parts] == [("aten::ones", 1)]
+    assert breakdown.held_mb == (10,)
+
+
+def test_a_memory_snapshot_is_written_while_the_history_is_on(queue, monkeypatch, tmp_path):
+    calls = mock.Mock()
+    for name in ("_record_memory_history", "_dump_snapshot"):
+        checked = mock.create_autospec(getattr(torch.cuda.memory, name))
+        calls.attach_mock(checked, name)
+        monkeypatch.setattr(torch.cuda.memory, name, checked)
+    with CudaDevice(0).recording_memory(tmp_path / "new" / "a.pickle"):
+        assert len(calls.mock_calls) == 1
+    assert calls.mock_calls[1:] == [
+        mock.call._dump_snapshot(f"{tmp_path}/new/a.pickle"),
+        mock.call._record_memory_history(enabled=None),
+    ]
 
 
 def test_queued_work_is_timed_by_events_without_a_wait_after_each_step(queue):

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from pytest_recbench.judge.baseline_format import BaselineFile, Entry, Stored, parse, render
-from pytest_recbench.judge.evidence import weigh
+from pytest_recbench.judge.evidence import Evidence
 from pytest_recbench.judge.recording import updated_entry
+from pytest_recbench.judge.rules import Rules
 from pytest_recbench.judge.store import Baseline
-from pytest_recbench.judge.verdicts import Rules, judge, steps_needed
+from pytest_recbench.judge.verdicts import judge
 from pytest_recbench.metrics import METRICS, Limit
 from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
 
@@ -108,7 +109,7 @@ def test_naming_a_percentile_gates_it_and_asks_for_its_steps():
     baseline = recorded(launch(latency_p99_ms=10))
     assert settle([40] * 3, baseline, "latency_p99_ms", rules)[0] == "regressed"
     typed = Baseline("cpu", None, Entry({"latency_p90_ms": Stored(max=5)}))
-    assert [steps_needed([], rules), steps_needed([typed], RULES), steps_needed([], RULES)] == [
+    assert [rules.steps_needed([]), RULES.steps_needed([typed]), RULES.steps_needed([])] == [
         100,
         20,
         1,
@@ -148,6 +149,51 @@ def test_a_limit_that_every_launch_breaks_is_broken_however_noisy():
     assert judge(launches, Baseline("cpu"), RULES).breaks_a_limit
 
 
+def on_machine(ms, speed=1.0, others=0.0, fast=None, python="3.11.1"):
+    state = {"python_ms": speed, "copy_ms": speed, "others_share": others}
+    state |= {"fast_step_ms": fast or ms, "mean_step_ms": ms}
+    return replace(launch(latency_p50_ms=ms), machine=state, versions={"python": python})
+
+
+@pytest.mark.parametrize(
+    ("now", "verdict", "doubt"),
+    [
+        (on_machine(15), "regressed", None),
+        (on_machine(15, speed=1.5), "inconclusive", "fixed work 50% slower"),
+        (on_machine(30, speed=1.5), "regressed", "fixed work 50% slower"),
+        (on_machine(15, speed=1.5, python="3.12.1"), "regressed", None),
+        (on_machine(7, speed=0.7), "pass", None),
+        (on_machine(7), "improved", None),
+        (on_machine(20, others=0.5), "inconclusive", "Other processes took 50%"),
+        (on_machine(25, others=0.2, fast=10), "inconclusive", "Other processes took 20%"),
+        (on_machine(60, others=0.5, fast=30), "regressed", "Other processes took 50%"),
+    ],
+)
+def test_the_machines_state_withholds_an_alarm_but_makes_no_pass(now, verdict, doubt):
+    judgement = judge([now] * 8, recorded(on_machine(10)), RULES)
+    assert judgement.verdict == verdict
+    assert [doubt in line for line in judgement.doubts] == [True] * bool(doubt)
+
+
+def test_load_that_the_recording_had_too_excuses_nothing():
+    baseline = recorded(on_machine(10, others=0.5))
+    assert judge([on_machine(20, others=0.5)] * 8, baseline, RULES).verdict == "regressed"
+
+
+def test_others_load_excuses_a_limit_but_a_slow_machine_does_not():
+    def verdict(now):
+        limited = replace(now, limits=(Limit(P50, "max", 12, ""),))
+        return judge([limited] * 8, recorded(on_machine(10)), RULES).checks[0].verdict
+
+    assert verdict(on_machine(20, others=0.5)) == "inconclusive"
+    assert verdict(on_machine(20, speed=2)) == "regressed"
+
+
+def test_a_recording_too_noisy_to_rule_out_a_large_slowdown_gives_no_pass():
+    wild = recorded(*(launch(latency_p50_ms=ms) for ms in (3, 5, 10, 20, 40)))
+    assert settle([10] * 8, wild) == ("inconclusive", 8)
+
+
 def test_slowed_timings_are_not_judged():
     slowed = replace(
         launch(latency_p50_ms=99), slowed_by="coverage", limits=(Limit(P50, "max", 1, ""),)
@@ -181,7 +227,9 @@ def test_slowing_every_launch_never_weakens_the_finding(seed):
     noise = rng.uniform(0, 0.3)
     order = ["within", "unsure", "beyond"]
     findings = [
-        order.index(weigh(METRICS[P50], [f * factor for f in figures], "max", 1.1, noise, 8))
+        order.index(
+            Evidence(METRICS[P50], [f * factor for f in figures], 8, (), noise).weigh("max", 1.1)
+        )
         for factor in (0.1, 1, 1.3, 2, 4, 50)
     ]
     assert findings == sorted(findings)

@@ -129,8 +129,8 @@ def test_a_gate_does_not_vanish_with_its_metric_or_its_measurement(new_project):
     )
     project.record(launches=1, ALL=1).succeeded()
     run = project.run("--recbench-gate=exact")
-    run.check("test_it[metric]", "failed", "hit_rate was recorded, and is no longer measured")
-    run.check("test_it[measurement]", "failed", "#second was recorded, and is no longer measured")
+    run.check("test_it[metric]", "failed", "hit_rate is no longer measured")
+    run.check("test_it[measurement]", "failed", "#second is no longer measured")
     project.record(launches=1).succeeded()
     project.run("--recbench-gate=exact").succeeded()
     assert list(project.baseline("timing")) == ["test_it[measurement]#kept", "test_it[metric]#kept"]

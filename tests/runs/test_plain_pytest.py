@@ -173,7 +173,7 @@ def copy(request, new_project):
 
 def test_a_rank_is_a_faithful_copy_of_the_run(copy):
     case = copy.result.check("test_works[a b::c[d]]", "passed")
-    assert case.properties == {"answer": "42"}
+    assert case.properties["answer"] == "42"
     assert copy.result.results["benchmarks"][0]["start"] == copy.method
     assert copy.result.output.count("FutureWarning: from a rank") == 1
     assert len(list(copy.path.glob("atexit-*"))) == 2

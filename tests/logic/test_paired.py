@@ -1,0 +1,119 @@
+"""The paired test, and the turns that feed it."""
+
+import itertools
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from pytest_recbench.judge.paired import log_ratio, paired_test
+from pytest_recbench.judge.student import t_quantile
+from pytest_recbench.launch.referee import TURN, Referee
+from pytest_recbench.launch.umpire import BASE, OURS, Umpire
+from pytest_recbench.metrics import METRICS
+from pytest_recbench.results import BenchmarkResult, Measurement
+
+P50, QPS = METRICS["latency_p50_ms"], METRICS["qps"]
+
+
+@pytest.mark.parametrize(
+    ("probability", "freedom", "tabled"),
+    [(0.95, 1, 6.314), (0.95, 2, 2.920), (0.95, 11, 1.796), (0.999, 3, 10.215), (0.999, 30, 3.385)],
+)
+def test_t_quantiles_are_those_of_the_tables(probability, freedom, tabled):
+    assert t_quantile(probability, freedom) == pytest.approx(tabled, abs=0.001)
+
+
+def settle(ratios, metric=P50):
+    taken = []
+    for ratio in itertools.islice(ratios, 12):
+        taken.append(math.log(ratio))
+        test = paired_test(metric, taken, 0.05)
+        if test.settled:
+            break
+    return test.verdict, len(taken)
+
+
+@pytest.mark.parametrize(
+    ("metric", "ratios", "expected"),
+    [
+        (P50, [1.05], ("pass", 3)),
+        (P50, [1.06], ("regressed", 3)),
+        (P50, [0.9], ("improved", 3)),
+        (QPS, [0.9], ("regressed", 3)),
+        (QPS, [1.1], ("improved", 3)),
+        (P50, [0.7, 1.4], ("inconclusive", 12)),
+        (QPS, [0.6, 1.6], ("inconclusive", 12)),
+        (P50, [3, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1], ("inconclusive", 12)),
+    ],
+)
+def test_verdicts(metric, ratios, expected):
+    assert settle(itertools.cycle(ratios), metric) == expected
+
+
+@pytest.mark.parametrize(("shift", "least", "most"), [(1.0, 0, 4), (1.1, 950, 1000)])
+def test_alarms_in_a_thousand_checks_with_launches_that_spread_by_4_percent(shift, least, most):
+    rng = random.Random(0)
+    ratios = (shift * rng.lognormvariate(0, 0.04) for _ in itertools.count())
+    assert least <= Counter(settle(ratios)[0] for _ in range(1000))["regressed"] <= most
+
+
+def launch(turns, qps):
+    metrics = {"latency_p50_ms": sorted(turns)[len(turns) // 2], "qps": qps}
+    return Measurement(BenchmarkResult(None, "cpu", 1, 9, metrics, ()), turns_ms=turns)
+
+
+def test_drift_and_a_burst_leave_the_latency_alone_but_a_stall_counts_in_qps():
+    ours, base = launch((11, 22, 900, 44, 55), qps=50), launch((10, 20, 30, 40, 50), qps=100)
+    assert math.exp(log_ratio(P50, ours, base)) == pytest.approx(1.1)
+    assert math.exp(log_ratio(QPS, ours, base)) == pytest.approx(0.5)
+
+
+def play(plans, first):
+    """Each plan maps a measurement to the turns it wants. Returns the turns that were given."""
+    umpire, taken, given = Umpire(first), Counter(), []
+    keys = {side: list(plan) for side, plan in enumerate(plans)}
+    while asks := {
+        side: {"key": own[0], "wanted": taken[side, own[0]] < plans[side][own[0]]}
+        for side, own in keys.items()
+        if own
+    }:
+        answers = umpire.decide(asks)
+        assert answers
+        assert sum(answer["go"] for answer in answers.values()) <= 1
+        for side, answer in answers.items():
+            if answer["go"]:
+                taken[side, keys[side][0]] += 1
+                given.append((side, keys[side][0], answer["shared"]))
+            else:
+                keys[side].pop(0)
+    return given
+
+
+def test_sides_alternate_until_both_have_enough_and_a_new_measurement_runs_alone():
+    given = play([{"new": 2, "old": 1}, {"old": 2}], first=BASE)
+    assert given == [(OURS, "new", False)] * 2 + [(BASE, "old", True), (OURS, "old", True)] * 2
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_any_two_sides_finish_with_all_their_turns_and_equal_shared_ones(seed):
+    rng = random.Random(seed)
+    plans = [{k: rng.randint(1, 4) for k in rng.sample("abcd", rng.randint(0, 4))} for _ in "12"]
+    given = Counter(play(plans, rng.randrange(2)))
+    for side, plan in enumerate(plans):
+        for key, wanted in plan.items():
+            assert given[side, key, True] + given[side, key, False] >= wanted
+            assert given[side, key, True] == given[1 - side, key, True]
+
+
+def test_the_other_sides_turn_does_not_count_against_the_timeout():
+    referee = Referee(1, timeout=10, now=0, command=lambda message: None)
+    referee.hear({"kind": "phase", "rank": 0, "phase": "setup"})
+    referee.hear({"kind": "agree", "rank": 0, "topic": TURN, "value": {"key": "a"}})
+    referee.advance(100)
+    referee.grant({"go": True})
+    referee.advance(109)
+    assert not referee.is_over
+    referee.advance(111)
+    assert referee.culprit.kind == "timeout"

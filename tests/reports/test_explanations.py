@@ -1,0 +1,84 @@
+"""A failure names its cause, and a trace shows all ranks."""
+
+import json
+import shutil
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("test", "phrases"),
+    [
+        ("test_function", ["1. function test_it.prepare: +30 ms a step", "at test_it.py:"]),
+        ("test_operator", ["1. operator shop::lookup: +8 ms a step, 6 calls (2 before)"]),
+        ("test_straggler", ["1. straggler rank 1", "most of that is in test_it.prepare"]),
+        ("test_copy", ["1. operator aten::repeat", "allocates 24 MB more, in test_it.forward"]),
+        ("test_ratio", ["What it adds to 'plain':\n  1. function test_it.prepare: +30 ms"]),
+    ],
+)
+def test_the_planted_cause_comes_first(runs, test, phrases):
+    runs.bad.check(test, "failed", *phrases)
+
+
+def test_a_pass_is_not_profiled_and_a_recording_is(runs):
+    assert runs.bad.benchmark("test_same")["breakdown"] is None
+    assert runs.good.benchmark("test_same")["breakdown"]["work_ms"] == [10, 10]
+
+
+def test_breakdowns_take_one_line_each_in_a_file_that_reviews_fold(runs):
+    (file,) = runs.path.glob("baselines/*/*.breakdown.jsonl")
+    assert len(file.read_text().splitlines()) == 1 + len(runs.good.results["benchmarks"])
+    assert "breakdown" not in runs.baseline_path("timing").read_text()
+    assert "linguist-generated" in (runs.path / "baselines" / ".gitattributes").read_text()
+
+
+def test_counts_recorded_on_other_hardware_still_explain(runs):
+    run = runs.run("-k", "test_copy", "--recbench-profile=other", WORSE=1)
+    run.check("test_copy", "failed", "1. operator aten::repeat")
+
+
+def test_a_damaged_breakdown_is_kept_and_costs_only_the_causes(runs, project):
+    shutil.copytree(runs.path, project.path, dirs_exist_ok=True)
+    (file,) = project.path.glob("baselines/*/*.breakdown.jsonl")
+    file.write_text(damaged := file.read_text() + "<<<<<<< HEAD\n")
+    run = project.run("-k", "test_function", WORSE=1)
+    run.check("test_function", "failed", "latency_p50_ms regressed")
+    assert f"cannot read {file}" in run.output
+    assert "No breakdown was recorded" in project.record("-k", "test_same").succeeded().output
+    assert file.read_text() == damaged
+
+
+def test_a_crash_under_the_profiler_loses_no_recording(project):
+    project.tests("""
+        @perf_benchmark(steps=1, warmup=0)
+        def test_it():
+            if Path("baselines").exists() or len(list(Path().glob("*.rank"))) > 4:
+                os._exit(9)
+
+        @pytest.fixture(autouse=True)
+        def count(multi_gpu):
+            Path(f"{os.getpid()}.rank").touch()
+    """)
+    assert "test_it could not be profiled" in project.record().succeeded().output
+    assert "test_it" in project.baseline("timing")
+
+
+def test_a_trace_has_every_rank_on_one_time_axis_and_explain_needs_no_baseline(project):
+    project.tests("""
+        @pytest.mark.parametrize("odd", ["../a", "..-a"])
+        def test_it(recbench, odd):
+            data = torch.ones(200, 200)
+            recbench(lambda: dist.all_reduce(data @ data), warmup=0, steps=2)
+    """)
+    run = project.run("--recbench-trace=traces", "--recbench-explain").succeeded()
+    assert "The largest parts of the step" in run.output
+    files = list((project.path / "traces").iterdir())
+    assert len(files) == 2
+    events = json.loads(files[0].read_text())["traceEvents"]
+    ranks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert sorted(ranks.values()) == ["rank 0", "rank 1"]
+    assert {e["pid"] for e in events if e["name"] == "aten::mm"} == set(ranks)
+    # An all-reduce cannot end on one rank before it has begun on the other.
+    steps = [e for e in events if e["name"] == "step 2"]
+    assert len(steps) == 2
+    assert max(e["ts"] for e in steps) < min(e["ts"] + e["dur"] for e in steps)
