@@ -84,7 +84,7 @@ class Evidence:
         is_slow_side = (side == "max") == (self.metric.better == "lower")
         sign = 1 if self.metric.better == "lower" else -1
         factors = [
-            max(1.0, each.drift * each.load) if is_slow_side else min(1.0, each.drift)
+            max(1.0, each.drift) * each.load if is_slow_side else min(1.0, each.drift)
             for each in self.handicaps
         ] or [1.0] * len(self.figures)
         return [f / factor**sign for f, factor in zip(self.figures, factors, strict=True)]

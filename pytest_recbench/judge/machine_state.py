@@ -14,8 +14,9 @@ from pytest_recbench.results import Measurement
 
 # A step is part interpreter and part memory traffic.
 _WEIGHTS = {"python_ms": 2 / 3, "copy_ms": 1 / 3}
-_DISTURBING_SHARE = 0.1
-_MOST_EXCUSED_SHARE = 0.75
+_DISTURBING_SHARE = 0.06
+_MOST_EXCUSED_SHARE = 0.9
+_CACHE_COST = 0.5  # others also empty the caches, which shows as our own CPU time
 _NOTABLE_DRIFT = 0.1
 
 
@@ -76,10 +77,12 @@ def _added_share(launch: Measurement, then: Mapping[str, float]) -> float:
 
 def _load(metric: Metric, launch: Measurement, then: Mapping[str, float]) -> float:
     share, state = _added_share(launch, then), launch.machine
-    if share <= _DISTURBING_SHARE or not state.get("fast_step_ms"):
+    mean = state.get("mean_step_ms")
+    if share <= _DISTURBING_SHARE or not (mean and state.get("others_share")):
         return 1.0
-    # Load in bursts leaves some steps alone. Steady load leaves none, but takes a known share.
-    mean = state["mean_step_ms"]
-    undisturbed = min(state["fast_step_ms"], mean * (1 - min(share, _MOST_EXCUSED_SHARE)))
+    # Ranks wait for each other, so time taken from any one of them may be lost to all. But a step
+    # needs at least its own CPU time.
+    lost = state.get("others_sum", 0) * share / state["others_share"]
+    undisturbed = max(state.get("cpu_step_ms", 0), mean * (1 - min(lost, _MOST_EXCUSED_SHARE)))
     seen = launch.result[metric.name] if metric.name.startswith("latency_p") else mean
-    return max(1.0, seen / undisturbed)
+    return max(1.0, seen / undisturbed) * (1 + _CACHE_COST * share)

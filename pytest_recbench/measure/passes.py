@@ -177,7 +177,9 @@ class Passes:
             notes=tuple(dict.fromkeys(all_notes)),
             step_ms=tuple(thinned_ms(each.step_ns) for each in samples),
             turns_ms=medians_by_turn(samples, turn_sizes),
-            machine=stack_machine(samples, [rank["machine"] for rank in ranks]),
+            machine=stack_machine(
+                samples, [rank["machine"] for rank in ranks], torch.get_num_threads()
+            ),
         )
 
 

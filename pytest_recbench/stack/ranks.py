@@ -62,7 +62,7 @@ def thinned_ms(step_ns: Sequence[int]) -> tuple[float, ...]:
 
 
 def stack_machine(
-    samples: Sequence[RankSample], states: Sequence[Mapping[str, float]]
+    samples: Sequence[RankSample], states: Sequence[Mapping[str, float]], threads: int
 ) -> dict[str, float]:
     """The machine's state, and the step times that tell what others' load has cost."""
     stacked = {
@@ -71,9 +71,10 @@ def stack_machine(
         if all(name in state for state in states)
     }
     if "others_share" in stacked:
-        steps = sorted(slowest_steps(samples))
-        stacked["fast_step_ms"] = percentile(steps, 0.1) / 1e6
-        stacked["mean_step_ms"] = max(each.timed_ns for each in samples) / len(steps) / 1e6
+        steps = len(samples[0].step_ns)
+        stacked["others_sum"] = math.fsum(state["others_share"] for state in states)
+        stacked["cpu_step_ms"] = max(each.figures["cpu_time_ms"] for each in samples) / threads
+        stacked["mean_step_ms"] = max(each.timed_ns for each in samples) / steps / 1e6
     return {name: float(f"{figure:.4g}") for name, figure in stacked.items()}
 
 

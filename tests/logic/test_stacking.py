@@ -2,11 +2,11 @@
 
 import json
 import random
-from dataclasses import asdict
 
 import numpy
 import pytest
 
+from pytest_recbench.plain import from_plain, to_plain
 from pytest_recbench.results import Measurement, RankSample
 from pytest_recbench.stack.launches import spread, stack_launches
 from pytest_recbench.stack.ranks import drift, reduce_ranks, stack_ranks
@@ -64,7 +64,7 @@ def test_stacking_agrees_with_numpy_whatever_the_order_of_ranks(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_measurement_survives_json(seed):
     measurement = Measurement(stack_ranks("x", "cpu", random_samples(random.Random(seed))))
-    assert Measurement.from_plain(json.loads(json.dumps(asdict(measurement)))) == measurement
+    assert from_plain(Measurement, json.loads(json.dumps(to_plain(measurement)))) == measurement
 
 
 def test_launches_give_the_median_time_and_the_least_memory():

@@ -149,9 +149,9 @@ def test_a_limit_that_every_launch_breaks_is_broken_however_noisy():
     assert judge(launches, Baseline("cpu"), RULES).breaks_a_limit
 
 
-def on_machine(ms, speed=1.0, others=0.0, fast=None, python="3.11.1"):
+def on_machine(ms, speed=1.0, others=0.0, cpu=10, python="3.11.1"):
     state = {"python_ms": speed, "copy_ms": speed, "others_share": others}
-    state |= {"fast_step_ms": fast or ms, "mean_step_ms": ms}
+    state |= {"others_sum": 2 * others, "cpu_step_ms": cpu, "mean_step_ms": ms}
     return replace(launch(latency_p50_ms=ms), machine=state, versions={"python": python})
 
 
@@ -165,8 +165,9 @@ def on_machine(ms, speed=1.0, others=0.0, fast=None, python="3.11.1"):
         (on_machine(7, speed=0.7), "pass", None),
         (on_machine(7), "improved", None),
         (on_machine(20, others=0.5), "inconclusive", "Other processes took 50%"),
-        (on_machine(25, others=0.2, fast=10), "inconclusive", "Other processes took 20%"),
-        (on_machine(60, others=0.5, fast=30), "regressed", "Other processes took 50%"),
+        (on_machine(16, others=0.2), "inconclusive", "Other processes took 20%"),
+        (on_machine(30, others=0.2), "regressed", "Other processes took 20%"),
+        (on_machine(60, others=0.5, cpu=30), "regressed", "Other processes took 50%"),
     ],
 )
 def test_the_machines_state_withholds_an_alarm_but_makes_no_pass(now, verdict, doubt):
