@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ import pytest, torch, torch.distributed as dist
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 import plant
 
-TABLES = [EmbeddingBagConfig(50_000, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(8)]
+TABLES = [EmbeddingBagConfig(20_000, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(8)]
 
 def test_start(recbench):
     recbench.record("started", 1)  # takes the time of the base's imports
@@ -55,7 +56,7 @@ while os.getppid() == parent:
 """
 
 UNCHANGED = {"FACTOR": 1, "EXTRA_COLLECTIVE": False, "EXTRA_MB": 0}
-RECORDINGS = 4
+RECORDINGS = 3
 MODES = {
     "exact": ["--recbench-gate=exact"],
     "stored": [],
@@ -211,13 +212,13 @@ def busy():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("--only", default="", help="scenarios whose name has this text")
+    parser.add_argument("--only", default="", help="a regular expression for the scenarios")
     parser.add_argument("--checks-per-run", type=int, default=1, help="keep it the same in a study")
     parser.add_argument("--runs", type=int, default=10**6, help="stop after this many pytest runs")
     options, pytest_args = parser.parse_known_args()
-    scenarios = [each for each in SCENARIOS if options.only in each.name]
+    scenarios = [each for each in SCENARIOS if re.search(options.only, each.name)]
     if not scenarios:
-        parser.error(f"no scenario has {options.only!r} in its name")
+        parser.error(f"no scenario matches {options.only!r}")
     study = Study(options.folder.resolve(), options.checks_per_run, pytest_args)
     for _ in range(options.runs):
         if not study.advance(scenarios):

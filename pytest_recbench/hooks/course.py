@@ -126,7 +126,7 @@ class Course:
         )
         baselines = None if settings.smoke else self._store.load(placement.profile, trial.item.path)
         min_steps = rules.steps_needed(baselines.of_test(test).values() if baselines else ())
-        trial.request = replace(trial.request, errand=Errand(min_steps))
+        trial.request = replace(trial.request, errand=Errand(min_steps, verifies=True))
         return Dossier(test, rules, baselines, settings.has_base)
 
     def _pair(self, base: BaseSide, trial: _Trial, dossier: Dossier) -> str | None:
@@ -177,6 +177,8 @@ class Course:
 def _hear_base(launch: Launch, trial: _Trial, dossier: Dossier) -> None:
     if launch.leak:
         raise RecbenchError(f"the base cannot be told apart from the work tree: {launch.leak}")
+    # Once is enough: every launch loads the same.
+    trial.request = replace(trial.request, errand=replace(trial.request.errand, verifies=False))
     if culprit := launch.culprit:
         trial.request = replace(trial.request, rival=None)
         if culprit.kind in ("skipped", "xfailed"):

@@ -66,14 +66,17 @@ class Dossier:
         least = settings.record_launches if settings.update else 1
         if self.count < max(least, settings.min_launches):
             return True
-        return self.count < settings.max_launches and any(
-            not check.settled and (check.against == "limit" or not settings.update)
-            for each in self.judgements.values()
-            # Once one metric has surely regressed, the others cannot change the verdict.
-            if settings.update
-            or not any(c.verdict == "regressed" and c.settled for c in each.checks)
-            for check in each.checks
-        )
+        waiting = []
+        for judgement in self.judgements.values():
+            # Once a metric has surely regressed, only a limit, which nothing excuses, matters.
+            is_lost = any(c.verdict == "regressed" and c.settled for c in judgement.checks)
+            waiting += [
+                check
+                for check in judgement.checks
+                if not check.settled
+                and (check.against == "limit" or not (is_lost or settings.update))
+            ]
+        return bool(waiting) and self.count < settings.max_launches
 
     def _judgement(self, name: str | None) -> Judgement:
         launches, base = self.ours[name], self.base.get(name, [])

@@ -73,7 +73,7 @@ def against_limit(evidence: Evidence, limit: Limit) -> Check:
     return replace(
         uncompared(evidence, _VERDICT_OF[finding]),
         against="limit",
-        settled=finding != "unsure",
+        settled=finding != "unsure" or evidence.is_drowned_by_load(limit.side, limit.value),
         side=limit.side,
         bound=limit.value,
         source=limit.source,
@@ -105,6 +105,7 @@ def against_stored(evidence: Evidence, stored: Stored, tolerance: Tolerance) -> 
         check,
         verdict="improved" if better == "beyond" else _VERDICT_OF[worse],
         settled=better == "beyond"
+        or evidence.is_drowned_by_load(check.side, check.bound)
         or (worse != "unsure" and not (better == "unsure" and gain > needed)),
         baseline_spread=stored.spread,
         change=(check.measured - value) / abs(value) if value else None,

@@ -79,6 +79,15 @@ class Evidence:
         is_shown = any(is_enough and is_beyond(middle, factor) for is_enough, factor in tiers)
         return "beyond" if is_shown and is_beyond(witness) else "unsure"
 
+    def is_drowned_by_load(self, side: Side, bound: float) -> bool:
+        """Others' load goes on, and explains the suspicion, so more launches would be wasted."""
+        middle = typical(self.metric.name, self.excused(side))
+        return (
+            len(self.handicaps) >= _GROSS_LAUNCHES
+            and all(each.load > 1 for each in self.handicaps[-_GROSS_LAUNCHES:])
+            and (middle <= bound if side == "max" else middle >= bound)
+        )
+
     def excused(self, side: Side) -> list[float]:
         """The figures, without whatever move towards `side` the machine may have caused."""
         is_slow_side = (side == "max") == (self.metric.better == "lower")

@@ -15,6 +15,7 @@ class Errand:
     explains: bool = False  # it profiles each step after timing it
     trace_prefix: str | None = None  # it traces each step too; memory snapshots go to this path
     is_base: bool = False
+    verifies: bool = False  # the base's ranks check which code they have loaded
     trees: str | None = None  # for the base's ranks: a file that says where each side's code is
 
 

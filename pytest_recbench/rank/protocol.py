@@ -48,7 +48,8 @@ def run_rank(item: pytest.Item, order: RankOrder, link: Link, files: RankFiles) 
     if order.rank == 0 and not plugin.had_trouble:
         measurements = config.stash[RANK_CONTEXT].recbench.finish()
         peers.send("measurements", measurements=to_plain(measurements))
-    if order.errand.trees and (text := leak(Trees.load(order.errand.trees))):
+    trees = order.errand.verifies and order.errand.trees
+    if trees and (text := leak(Trees.load(trees))):
         peers.send("leak", text=text)
     process.finish()
     peers.send("phase", phase="done")
