@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pytest_recbench.errors import RecbenchError
 from pytest_recbench.metrics import METRICS, RATIOS, Limit, Metric
 
 
@@ -104,6 +105,10 @@ class Breakdown:
     parts: tuple[Part, ...]
     least_ms: float = 0.0  # a part that is not listed may have taken up to this
     step_ms: tuple[float, ...] = ()  # quantiles of the timed steps, kept with a recording
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.work_ms) == len(self.wait_ms) == len(self.held_mb):
+            raise RecbenchError("a breakdown needs work_ms, wait_ms and held_mb for each rank")
 
 
 @dataclass(frozen=True)

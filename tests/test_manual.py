@@ -1,6 +1,9 @@
 """The manual's examples run, and its reference is whole."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,38 @@ def test_examples_run(project, page):
     run = project.run("--recbench-gate=exact").succeeded()
     assert len(run.cases) >= source.count("def test_") > 0
     assert {case.outcome for case in run.cases.values()} == {"passed"}
+
+
+def test_the_first_gate_goes_as_its_page_says(project):
+    page = (ROOT / "docs" / "first-gate.md").read_text()
+    project.write("test_speed.py", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    project.commit()
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
+    commands = [line for line in lines if line.startswith(("pytest", "sed", "recbench report"))]
+    environment = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTEST_ADDOPTS": "--recbench-gate=exact --recbench-record-launches=1",
+    }
+    done = [
+        subprocess.run(
+            line, shell=True, cwd=project.path, env=environment, capture_output=True, text=True
+        )
+        for line in commands
+    ]
+    assert [each.returncode for each in done] == [0, 0, 0, 1, 1, 0], done
+    assert all("1. collective c10d::allreduce_" in each.stdout for each in done[3:])
+    assert (project.path / "report.html").exists()
+
+
+def test_links_lead_to_files_and_headings():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_the_reference_names_every_option_argument_and_metric(project):

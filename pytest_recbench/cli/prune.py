@@ -35,7 +35,12 @@ class _Inventory:
     def pytest_collection(self, session: pytest.Session) -> bool | None:
         config = session.config
         self.folder = config.stash[SETTINGS].baselines
-        for path in sorted(self.folder.glob("*/**/*.json")):
+        # A `compare` stores no timings, so its breakdowns may have no baseline file beside them.
+        beside = self.folder.glob(f"*/**/*{breakdown_store.SUFFIX}")
+        implied = (
+            Path(f"{str(path).removesuffix(breakdown_store.SUFFIX)}.json") for path in beside
+        )
+        for path in sorted({*self.folder.glob("*/**/*.json"), *implied}):
             profile, *parts = path.relative_to(self.folder).with_suffix(".py").parts
             if profile.startswith(("cpu-", "cuda-")):
                 relative = Path(*(".." if part == "_up_" else part for part in parts))
@@ -98,7 +103,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _prune(folder: Path, path: Path, tests: set[str], removes: bool) -> list[str]:
     with write_lock(path):
-        file = parse(path.read_bytes())
+        file = parse(path.read_bytes()) if path.exists() else BaselineFile()
         stale = [key for key in file.benchmarks if not _owners(key) & tests]
         if removes and stale:
             kept = {key: entry for key, entry in file.benchmarks.items() if key not in stale}
@@ -106,8 +111,8 @@ def _prune(folder: Path, path: Path, tests: set[str], removes: bool) -> list[str
                 write_atomically(path, render(BaselineFile(kept, file.hardware)))
             else:
                 path.unlink()
-    if removes and stale:
-        breakdown_store.update(folder, path, dict.fromkeys(stale))
+    if removes and (lines := [k for k in breakdown_store.keys(path) if not _owners(k) & tests]):
+        breakdown_store.update(folder, path, dict.fromkeys(lines))
     return stale
 
 

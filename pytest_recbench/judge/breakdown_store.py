@@ -71,6 +71,10 @@ def update(folder: Path, baseline_file: Path, changes: Mapping[str, Breakdown | 
         raise BaselineError(f"cannot write {path}: {error}") from None
 
 
+def keys(baseline_file: Path) -> list[str]:
+    return list(_lines(breakdown_path(baseline_file)))
+
+
 def _lines(path: Path) -> dict[str, str]:
     try:
         header, *lines = path.read_text("utf-8-sig").splitlines() or [""]

@@ -49,8 +49,10 @@ def explain(
             Explanation("Likely causes", causes, "The step was not profiled.") if causes else None
         )
     if measurement.is_variant and regressed <= set(RATIOS):
-        first = next(each for each in siblings if each.result.name == measurement.variant_of)
-        if first is measurement or first.breakdown is None:
+        first = next(
+            (each for each in siblings if each.result.name == measurement.variant_of), None
+        )
+        if first is None or first is measurement or first.breakdown is None:
             return None
         comparison = Comparison(now, first.breakdown, in_turns=True)
         causes = rank_causes(comparison, (), {})

@@ -94,7 +94,7 @@ def _ticks(text: str, least: int) -> str:
 
 
 def _code(text: str) -> str:
-    text = _one_line(text).replace("|", r"\|")
+    text = _one_line(text).replace("|", r"\|") or " "
     ticks, pad = _ticks(text, 1), " " * (text[0] in "` " or text[-1] in "` ")
     return f"{ticks}{pad}{text}{pad}{ticks}"
 

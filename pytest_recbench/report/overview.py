@@ -69,7 +69,7 @@ class Row:
                 _change(check),
                 interval(check.interval) if check.interval else "",
             ]
-        figures = [number(metrics[name]) if name in metrics else "-" for name in _FIGURES]
+        figures = [_figure(metrics.get(name)) for name in _FIGURES]
         return [self.status, *compared, *figures]
 
     @property
@@ -102,6 +102,12 @@ class Row:
         if self.status == ACCEPTED:
             return [*lines, "", f"Let through by --recbench-accept={finding.accepted_by}"]
         return lines + next_steps(self.outcome, finding.failing)
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return "<0.001" if 0 < value < 0.001 else number(round(value, 3))
 
 
 def _change(check: Check) -> str:

@@ -76,7 +76,7 @@ def _memory(row: Row) -> Figure | None:
         for name, mb, colour in ((_other_side(row), old, _BEFORE), ("now", now, _NOW))
         if mb
     ]
-    return _figure("Peak memory", traces, yaxis=_axis("MB"))
+    return _figure("Peak memory", traces, yaxis=_axis("MB", rangemode="nonnegative"))
 
 
 def _causes(row: Row) -> Figure | None:

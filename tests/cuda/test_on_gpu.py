@@ -102,3 +102,19 @@ def test_record_pass_and_fail(project):
     worse = project.run(*chosen, device="cuda", FACTOR=4)
     worse.check("test_queued_work", "failed", "latency_p50_ms regressed")
     worse.check("test_memory", "failed", "memory_peak_mb regressed")
+
+
+def test_against_a_base_with_causes_a_trace_and_a_memory_snapshot(project):
+    source = """
+        @perf_benchmark(world_size=1, device="cuda")
+        def test_it(recbench, multi_gpu):
+            data = torch.ones(4096, 4096, device=multi_gpu.device)
+            recbench(lambda: [(data @ data).sum() for _ in range({})])
+    """
+    project.tests(source.format(1)).commit()
+    run = project.tests(source.format(4)).run(
+        "--recbench-against=HEAD", "--recbench-trace=traces", device="cuda"
+    )
+    run.check("test_it", "failed", "latency_p50_ms regressed", "operator aten::mm")
+    assert len(list(project.path.glob("traces/*.memory.pickle"))) == 2
+    assert "rank 0, GPU" in next(project.path.glob("traces/*.trace.json")).read_text()

@@ -144,7 +144,9 @@ def test_one_freak_launch_does_not_blunt_a_recording():
 
 def test_a_limit_that_every_launch_breaks_is_broken_however_noisy():
     limits = (Limit(P50, "max", 10, ""),)
-    launches = [replace(launch(latency_p50_ms=ms), limits=limits) for ms in range(11, 19)]
+    launches = [
+        replace(launch(latency_p50_ms=ms), limits=limits) for ms in (11, 11, 12, 13, 14, 25, 30, 40)
+    ]
     assert not judge(launches[:7], Baseline("cpu"), RULES).breaks_a_limit
     assert judge(launches, Baseline("cpu"), RULES).breaks_a_limit
 
@@ -174,6 +176,12 @@ def test_the_machines_state_withholds_an_alarm_but_makes_no_pass(now, verdict, d
     judgement = judge([now] * 8, recorded(on_machine(10)), RULES)
     assert judgement.verdict == verdict
     assert [doubt in line for line in judgement.doubts] == [True] * bool(doubt)
+
+
+def test_launches_stop_once_lasting_load_explains_the_suspicion():
+    baseline, loaded = recorded(on_machine(10)), on_machine(20, others=0.5)
+    settled = [judge([loaded] * count, baseline, RULES).checks[0].settled for count in (2, 3)]
+    assert settled == [False, True]
 
 
 def test_load_that_the_recording_had_too_excuses_nothing():

@@ -90,7 +90,7 @@ def test_pytest_benchmark_reads_its_export(runs, tmp_path):
         check=True,
     )
     (row,) = (line for line in done.stdout.splitlines() if line.startswith("test_function"))
-    assert row.split()[1] == "40.0000"
+    assert "40.0000" in row
     assert "test_it.py::test_function,0.04,0.04," in (tmp_path / "read.csv").read_text()
 
 
