@@ -94,7 +94,7 @@ def against_stored(evidence: Evidence, stored: Stored, tolerance: Tolerance) -> 
     )
     interval = evidence.interval(value)
     worse = evidence.weigh(check.side, check.bound, tolerance.share)
-    if worse == "within" and interval and _may_hide_a_slowdown(metric, interval, tolerance.share):
+    if worse == "within" and interval and _may_hide_a_slowdown(evidence, interval, tolerance.share):
         worse = "unsure"
     good_side: Side = "min" if check.side == "max" else "max"
     better = evidence.weigh(good_side, 2 * value - check.bound, tolerance.share)
@@ -141,6 +141,9 @@ def _with_baseline(evidence: Evidence, value: float, tolerance: Tolerance) -> Ch
     )
 
 
-def _may_hide_a_slowdown(metric: Metric, interval: tuple[float, float], tolerance: float) -> bool:
-    worst = 1 + interval[1] if metric.better == "lower" else 1 / max(1 + interval[0], 1e-9)
-    return worst > _HIDDEN_SLOWDOWN * (1 + tolerance)
+def _may_hide_a_slowdown(
+    evidence: Evidence, interval: tuple[float, float], tolerance: float
+) -> bool:
+    is_time = evidence.metric.better == "lower"
+    worst = 1 + interval[1] if is_time else 1 / max(1 + interval[0], 1e-9)
+    return worst * evidence.flattery > _HIDDEN_SLOWDOWN * (1 + tolerance)

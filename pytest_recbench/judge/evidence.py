@@ -28,6 +28,7 @@ _MEMORY_LAUNCHES = 2
 _LAUNCHES_PER_LUCKY_ONE = 6
 _SPREADS_PAST_THE_BOUND = 1.5
 _SPREADS_PAST_THE_BASELINE = 2.5
+_MARGIN_UNDER_LOAD = 1.3  # what the load has cost is only an estimate
 _CONFIDENCE = 0.95  # of each end of an interval
 _MAD_TO_DEVIATION = 1.4826
 
@@ -71,6 +72,8 @@ class Evidence:
         margin = 1 + max(
             _SPREADS_PAST_THE_BOUND * noise, _SPREADS_PAST_THE_BASELINE * noise - tolerance
         )
+        if statistics.median(each.load for each in self.handicaps or [Handicap()]) > 1:
+            margin = max(margin, _MARGIN_UNDER_LOAD)
         tiers = [
             (has(_NOISY_LAUNCHES), margin),
             (has(_GROSS_LAUNCHES), max(margin, _GROSS_FACTOR)),
@@ -88,12 +91,22 @@ class Evidence:
             and (middle <= bound if side == "max" else middle >= bound)
         )
 
+    @property
+    def flattery(self) -> float:
+        """The factor by which a machine that has become faster may have shortened the times."""
+        return 1 / min(
+            1.0, statistics.median(each.drift for each in self.handicaps or [Handicap()])
+        )
+
     def excused(self, side: Side) -> list[float]:
         """The figures, without whatever move towards `side` the machine may have caused."""
         is_slow_side = (side == "max") == (self.metric.better == "lower")
         sign = 1 if self.metric.better == "lower" else -1
+        # A faster machine counts by half: the step may not have gained as the fixed work did.
         factors = [
-            max(1.0, each.drift) * each.load if is_slow_side else min(1.0, each.drift)
+            max(each.drift, math.sqrt(each.drift)) * each.load
+            if is_slow_side
+            else min(1.0, each.drift)
             for each in self.handicaps
         ] or [1.0] * len(self.figures)
         return [f / factor**sign for f, factor in zip(self.figures, factors, strict=True)]

@@ -1,5 +1,5 @@
-"""How much of a timing the machine's state may explain. That can withhold an alarm, but never
-turns a slow figure into a pass."""
+"""How much of a timing the machine's state may explain. By itself that neither raises an alarm
+nor turns a slow figure into a pass."""
 
 from __future__ import annotations
 
@@ -47,6 +47,10 @@ def describe(launches: Sequence[Measurement], entry: Entry) -> list[str]:
     drift = statistics.median(_drift(launch, entry) for launch in launches)
     if drift > 1 + _NOTABLE_DRIFT:
         lines.append(f"The machine did fixed work {drift - 1:.0%} slower than at the recording.")
+    elif drift < 1 / (1 + _NOTABLE_DRIFT):
+        lines.append(
+            f"The machine did fixed work in {1 - drift:.0%} less time than at the recording."
+        )
     share = statistics.median(_added_share(launch, entry.machine) for launch in launches)
     if share > _DISTURBING_SHARE:
         lines.append(f"Other processes took {share:.0%} of a rank's cores during the timing.")

@@ -166,6 +166,7 @@ def on_machine(ms, speed=1.0, others=0.0, cpu=10, python="3.11.1"):
         (on_machine(15, speed=1.5, python="3.12.1"), "regressed", None),
         (on_machine(7, speed=0.7), "pass", None),
         (on_machine(7), "improved", None),
+        (on_machine(10, speed=0.5), "inconclusive", "fixed work in 50% less time"),
         (on_machine(20, others=0.5), "inconclusive", "Other processes took 50%"),
         (on_machine(16, others=0.2), "inconclusive", "Other processes took 20%"),
         (on_machine(30, others=0.2), "regressed", "Other processes took 20%"),
