@@ -11,7 +11,7 @@ from pytest_recbench.judge.baseline_format import Stored
 from pytest_recbench.judge.evidence import Evidence, Finding, Side
 from pytest_recbench.judge.paired import paired_test
 from pytest_recbench.judge.recording import rounded
-from pytest_recbench.metrics import RATIOS, Kind, Limit, Metric, Verdict
+from pytest_recbench.metrics import RATIOS, Kind, Limit, Verdict
 from pytest_recbench.stack.launches import typical
 
 _VERDICT_OF: dict[Finding, Verdict] = {
