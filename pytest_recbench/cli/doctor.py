@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -143,7 +144,9 @@ def _devices(has_nccl: bool) -> Iterator[Diagnosis]:
     from pytest_recbench.launch.machine import this_machine
 
     try:
-        machine = this_machine(wants_gpus=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # those of importing torch would break up the list
+            machine = this_machine(wants_gpus=True)
     except RecbenchError as error:
         first, _, rest = str(error).partition("\n")
         yield Diagnosis("PROBLEM", "GPUs", first, _last_line(rest))

@@ -96,7 +96,10 @@ def judge(
         check, reasons = _comparison(evidence, launches, entry, rules, base)
         found += filter(None, [check])
         changes += reasons
-    is_suspicious = any(c.kind == "timing" and c.verdict in _SUSPICIOUS for c in found)
+    worst = min((check.verdict for check in found), key=VERDICTS.index, default=None)
+    is_suspicious = worst in _SUSPICIOUS and any(
+        c.kind == "timing" and c.verdict == worst for c in found
+    )
     recorded = Entry() if base else baseline.of_profile or Entry()
     return Judgement(
         result,

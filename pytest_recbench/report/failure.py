@@ -19,7 +19,7 @@ _RANK_FIGURE = {
 def inconclusive_advice(has_base: bool) -> str:
     sharper = "" if has_base else "measure both commits in turns with --recbench-against, "
     return (
-        "The launches disagree too much to tell. Run on a quieter machine, raise "
+        "Noise or the machine's state leaves it open. Run on a quieter machine, raise "
         f"--recbench-max-launches, {sharper}or gate exact metrics alone with --recbench-gate=exact."
     )
 

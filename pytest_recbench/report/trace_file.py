@@ -16,6 +16,7 @@ _NAME_LENGTH = 80
 _FLOW_PHASES = ("s", "t", "f")
 
 _Trace = Mapping[str, Any]  # the "rank", the measurement's "name", and torch's "trace"
+_Events = list[dict[str, Any]]
 
 
 def trace_prefix(folder: Path, test: str) -> Path:
@@ -37,12 +38,7 @@ def _file_name(text: str) -> str:
 
 def write_traces(prefix: Path, ours: Sequence[_Trace], base: Sequence[_Trace]) -> None:
     for name in dict.fromkeys(each["name"] for each in ours):
-        labelled = {
-            f"{side}rank {each['rank']}": each["trace"]
-            for side, traces in (("", ours), ("base, ", base))
-            for each in sorted(traces, key=lambda each: each["rank"])
-            if each["name"] == name
-        }
+        labelled = _from_first_step("", ours, name) | _from_first_step("base, ", base, name)
         path = Path(f"{measurement_prefix(prefix, name)}.trace.json")
         try:
             write_report(path, json.dumps({"traceEvents": list(_merged(labelled))}))
@@ -50,15 +46,33 @@ def write_traces(prefix: Path, ours: Sequence[_Trace], base: Sequence[_Trace]) -
             raise RecbenchError(f"cannot write the trace {path}: {error}") from None
 
 
-def _merged(traces: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-    origin = min(trace.get("baseTimeNanoseconds", 0) for trace in traces.values())
+def _from_first_step(side: str, traces: Sequence[_Trace], name: str | None) -> dict[str, _Events]:
+    """Each rank's events, in microseconds from the side's first step. Earlier ones are cut."""
+    own = {each["rank"]: each["trace"] for each in traces if each["name"] == name}
+    epochs = {rank: trace.get("baseTimeNanoseconds", 0) for rank, trace in own.items()}
+    shifts = {rank: (epoch - min(epochs.values())) / 1000 for rank, epoch in epochs.items()}
+    starts = {
+        rank: min((e["ts"] for e in trace["traceEvents"] if e.get("name") == "step 1"), default=0)
+        for rank, trace in own.items()
+    }
+    origin = min((starts[rank] + shifts[rank] for rank in own), default=0)
+    return {
+        f"{side}rank {rank}": [
+            {**event, "ts": max(0, event.get("ts", 0) + shifts[rank] - origin)}
+            for event in own[rank]["traceEvents"]
+            if isinstance(event.get("pid"), int)
+            and (event["ph"] == "M" or event["ts"] >= starts[rank])
+        ]
+        for rank in sorted(own)
+    }
+
+
+def _merged(traces: Mapping[str, _Events]) -> Iterator[dict[str, Any]]:
     # Ids repeat between ranks, and some are texts, which Perfetto does not take.
     processes: dict[tuple[str, object], int] = {}
     threads: dict[tuple[int, object], int] = {}
     flows: dict[tuple[str, object], int] = {}
-    for label, trace in traces.items():
-        shift = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
-        events = [event for event in trace["traceEvents"] if isinstance(event.get("pid"), int)]
+    for label, events in traces.items():
         busy = {event["pid"] for event in events if event["ph"] == "X"}
         on_device = {
             event["pid"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy")
@@ -77,7 +91,7 @@ def _merged(traces: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]
                 }
             process = processes[label, event["pid"]]
             thread = threads.setdefault((process, event.get("tid")), 1_000_000 + len(threads))
-            own = {**event, "pid": process, "tid": thread, "ts": event.get("ts", 0) + shift}
+            own = {**event, "pid": process, "tid": thread}
             if event["ph"] in _FLOW_PHASES:
                 own["id"] = flows.setdefault((label, event["id"]), len(flows) + 1)
             yield own

@@ -78,6 +78,7 @@ def test_a_trace_has_every_rank_on_one_time_axis_and_explain_needs_no_baseline(p
     ranks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     assert sorted(ranks.values()) == ["rank 0", "rank 1"]
     assert {e["pid"] for e in events if e["name"] == "aten::mm"} == set(ranks)
+    assert min(e["ts"] for e in events if e["name"] == "step 1") == 0
     # An all-reduce cannot end on one rank before it has begun on the other.
     steps = [e for e in events if e["name"] == "step 2"]
     assert len(steps) == 2
