@@ -3,6 +3,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 FBGEMM ?= 1.8.0
 TORCHREC ?= 1.8.0
+JOBS ?= 2
 
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(TORCH)-$(FBGEMM)-$(TORCHREC)
@@ -12,8 +13,10 @@ READY := $(VENV)/ready-$(TORCH)-$(FBGEMM)-$(TORCHREC)
 demo: $(READY)
 	$(BIN)/python docs/demo.py
 
+# With bytecode, which spares each of the tests' own pytest runs the compiling of the plugin.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m compileall -q pytest_recbench
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,10 +1,19 @@
 """Fixtures for this project's tests. Those in tests/perf/ use none of them, as a user's would."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("support")
 
 from support import Project  # noqa: E402
+
+
+def pytest_configure(config):
+    # No test here needs a core to itself, so xdist's workers need not wait for each other's leases.
+    if hasattr(config, "workerinput") and not Path("/proc/driver/nvidia").exists():
+        os.environ["RECBENCH_LOCK_DIR"] = str(Path(config.option.basetemp).with_suffix(".locks"))
 
 
 @pytest.fixture

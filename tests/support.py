@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
+from warm import WarmProcess
 
 RUN_SECONDS = 240
 
@@ -37,7 +40,22 @@ def setting(name, default):
 """
 
 # Installed for the tests that ask for them. Each would slow or shuffle every other run.
-_OTHER_PLUGINS = ("randomly", "benchmark", "pytest_cov", "rerunfailures", "timeout", "xdist")
+_OTHER_PLUGINS = (
+    "randomly",
+    "benchmark",
+    "pytest_cov",
+    "rerunfailures",
+    "timeout",
+    "xdist",
+    "cacheprovider",
+)
+_FOR_A_NEW_INTERPRETER = ("launcher", "python", "stdin", "CUDA_VISIBLE_DEVICES")
+_NOT_INHERITED = (
+    "PYTEST_ADDOPTS",
+    "PYTEST_XDIST_WORKER",
+    "PYTEST_XDIST_WORKER_COUNT",
+    "PYTEST_XDIST_TESTRUNUID",
+)
 
 
 @dataclass
@@ -127,45 +145,47 @@ class Project:
         self.write(name, HEADER + textwrap.dedent(source))
         return self
 
-    def start(self, *args, plugins=(), launcher=(), device="cpu", stdin=subprocess.DEVNULL, **env):
-        self._runs += 1
-        folder = self.path.parent / f"run{self._runs}"
-        folder.mkdir()
-        command = [
-            env.pop("python", sys.executable),
-            *launcher,
-            "-m",
-            "pytest",
-            "-p",
-            "no:cacheprovider",
-        ]
-        if "cacheprovider" in plugins:
-            del command[-2:]
-        command += [f"-pno:{name}" for name in _OTHER_PLUGINS if name not in plugins]
-        command += [f"--junitxml={folder}/junit.xml", f"--recbench-json={folder}/results.json"]
-        command += [f"--recbench-device={device}"] if device else []
-        environment = {
-            **os.environ,
-            "COLUMNS": "200",
-            "TMPDIR": str(folder),
-            "RECBENCH_TEST_PROJECT": str(self.path),
-            **{name: str(value) for name, value in env.items()},
-        }
-        environment.pop("PYTEST_ADDOPTS", None)
+    def start(self, *args, launcher=(), python=None, stdin=subprocess.DEVNULL, **options):
+        """In a new interpreter."""
+        folder, arguments, environment = self._prepare(args, **options)
         with (folder / "output").open("w") as output:
             process = subprocess.Popen(
-                [*command, *args],
+                [python or sys.executable, *launcher, "-m", "pytest", *arguments],
                 cwd=self.path,
                 env=environment,
                 stdin=stdin,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                # A shell's background job inherits an order to ignore Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         return Run(process, folder)
 
     def run(self, *args, **options):
-        return self.start(*args, **options).wait()
+        """To its end. Use `start` where the interpreter's own start matters."""
+        if any(name in _FOR_A_NEW_INTERPRETER or name.startswith("PYTHON") for name in options):
+            return self.start(*args, **options).wait()
+        folder, arguments, environment = self._prepare(args, **options)
+        return Run(WarmProcess(arguments, self.path, environment, folder / "output"), folder).wait()
+
+    def _prepare(self, args, plugins=(), device="cpu", **env):
+        self._runs += 1
+        folder = self.path.parent / f"run{self._runs}"
+        folder.mkdir()
+        arguments = [f"-pno:{name}" for name in _OTHER_PLUGINS if name not in plugins]
+        arguments += [f"--junitxml={folder}/junit.xml", f"--recbench-json={folder}/results.json"]
+        arguments += [f"--recbench-device={device}"] if device else []
+        environment = {
+            **{name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+            "COLUMNS": "200",
+            "TMPDIR": str(folder),
+            "RECBENCH_TEST_PROJECT": str(self.path),
+            # Tests edit files faster than a cached copy's time stamp can tell.
+            "PYTHONDONTWRITEBYTECODE": "1",
+            **{name: str(value) for name, value in env.items()},
+        }
+        return folder, [*arguments, *args], environment
 
     def record(self, *args, launches=2, **options):
         update = ("--benchmark-update-baselines", f"--recbench-record-launches={launches}")
@@ -199,7 +219,9 @@ class Project:
         found = []
         for environ in Path("/proc").glob("[0-9]*/environ"):
             try:
-                if mark in environ.read_bytes():
+                # A fork shows its parent's environment, so its folder tells too.
+                folder = environ.with_name("cwd").readlink()
+                if mark in environ.read_bytes() or folder.is_relative_to(self.path):
                     found.append(int(environ.parent.name))
             except OSError:
                 continue

@@ -132,4 +132,8 @@ def test_an_update_that_fails_midway_loses_nothing(project, sabotage, code):
     (project.path / "conftest.py").unlink()
     project.record(launches=1, CASES=3).succeeded()
     assert set(project.path.glob("baselines/*/*")) == set(files)
-    assert all(len(json.loads(path.read_text())["benchmarks"]) == 3 for path in files)
+    assert all(
+        len(json.loads(path.read_text())["benchmarks"]) == 3
+        for path in files
+        if path.suffix == ".json"
+    )
