@@ -1,7 +1,7 @@
 """Fixtures for this project's tests. Those in tests/perf/ use none of them, as a user's would."""
 
 import os
-from pathlib import Path
+import sys
 
 import pytest
 
@@ -11,9 +11,20 @@ from support import Project  # noqa: E402
 
 
 def pytest_configure(config):
-    # No test here needs a core to itself, so xdist's workers need not wait for each other's leases.
-    if hasattr(config, "workerinput") and not Path("/proc/driver/nvidia").exists():
-        os.environ["RECBENCH_LOCK_DIR"] = str(Path(config.option.basetemp).with_suffix(".locks"))
+    # Each xdist worker gets cores of its own, or its ranks would wait for the others' leases.
+    if (worker := getattr(config, "workerinput", None)) and sys.platform == "linux":
+        cpus = sorted(os.sched_getaffinity(0))
+        share = cpus[int(worker["workerid"][2:]) :: worker["workercount"]]
+        os.sched_setaffinity(0, share or cpus)
+
+
+@pytest.fixture
+def all_cpus():
+    """For a test that is about cores."""
+    share = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()) | share)
+    yield
+    os.sched_setaffinity(0, share)
 
 
 @pytest.fixture

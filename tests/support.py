@@ -129,8 +129,9 @@ class Run:
 
 
 class Project:
-    def __init__(self, path):
+    def __init__(self, path, explains=False):
         self.path = path
+        self.explains = explains  # that takes a launch more, which few tests need
         self._runs = 0
         self.write("pytest.ini", "[pytest]\n")
         self.write("fake_clock.py", FAKE_CLOCK)
@@ -176,6 +177,7 @@ class Project:
         arguments = [f"-pno:{name}" for name in _OTHER_PLUGINS if name not in plugins]
         arguments += [f"--junitxml={folder}/junit.xml", f"--recbench-json={folder}/results.json"]
         arguments += [f"--recbench-device={device}"] if device else []
+        arguments += [] if self.explains else ["--recbench-no-explain"]
         environment = {
             **{name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
             "COLUMNS": "200",

@@ -26,6 +26,7 @@ def test_examples_run(project, page):
 def test_the_first_gate_goes_as_its_page_says(project):
     page = (ROOT / "docs" / "first-gate.md").read_text()
     project.write("test_speed.py", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    project.write("pytest.ini", "[pytest]\naddopts = -pno:xdist -pno:benchmark -pno:pytest_cov")
     project.commit()
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
     commands = [line for line in lines if line.startswith(("pytest", "sed", "recbench report"))]
@@ -41,7 +42,8 @@ def test_the_first_gate_goes_as_its_page_says(project):
         for line in commands
     ]
     assert [each.returncode for each in done] == [0, 0, 0, 1, 1, 0], done
-    assert all("1. collective c10d::allreduce_" in each.stdout for each in done[3:])
+    for each in done[3:]:
+        assert "1. collective c10d::allreduce_" in each.stdout
     assert (project.path / "report.html").exists()
 
 

@@ -68,15 +68,12 @@ class Dossier:
             return True
         waiting = []
         for judgement in self.judgements.values():
-            # Once a metric has surely regressed, only a limit, which nothing excuses, matters.
+            # Once one metric has surely regressed, timings are not worth their many launches.
             is_lost = any(c.verdict == "regressed" and c.settled for c in judgement.checks)
-            waiting += [
-                check
-                for check in judgement.checks
-                if not check.settled
-                and (check.against == "limit" or not (is_lost or settings.update))
-            ]
-        return bool(waiting) and self.count < settings.max_launches
+            for check in (each for each in judgement.checks if not each.settled):
+                is_moot = settings.update or (is_lost and check.kind == "timing")
+                waiting.append(check.against == "limit" or not is_moot)
+        return any(waiting) and self.count < settings.max_launches
 
     def _judgement(self, name: str | None) -> Judgement:
         launches, base = self.ours[name], self.base.get(name, [])

@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     reports: tuple[tuple[str, Path], ...]  # the kind and the path of each
     trace: Path | None
     explain: bool
+    no_explain: bool
     against: str | None
     against_python: str | None
     against_setup: str | None
@@ -216,6 +217,7 @@ _SWITCHES = {
     "only": "run benchmarks and nothing else",
     "smoke": "run one step of each benchmark, with no verdict",
     "explain": "profile every benchmark, and show where its time goes",
+    "no_explain": "save the launch that profiles a recording or a regression",
     "share_gpus": "let ranks share GPUs, over Gloo, where there are too few",
 }
 
@@ -292,6 +294,8 @@ def read_settings(config: pytest.Config) -> Settings:
             "recbench: --recbench-smoke runs one step, which is too few for "
             "--benchmark-update-baselines to record"
         )
+    if settings.explain and settings.no_explain:
+        raise pytest.UsageError("recbench: give --recbench-explain or --recbench-no-explain")
     if settings.skip and settings.only:
         raise pytest.UsageError("recbench: --recbench-skip with --recbench-only leaves no test")
     return settings

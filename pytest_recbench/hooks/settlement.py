@@ -47,6 +47,8 @@ class Settlement:
 
     @property
     def wants_explanation(self) -> bool:
+        if self._settings.no_explain:
+            return False
         launches = [launch for each in self._dossier.ours.values() for launch in each]
         if any(launch.slowed_by for launch in launches) or not any(
             launch.result.steps for launch in launches

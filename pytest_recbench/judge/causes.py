@@ -150,7 +150,7 @@ class Comparison:
         least = max(self._least_ms, self._noise * self.before.work_ms[rank] * scale)
         if lead < max(least, 0.7 * growth[rank]):
             return found
-        own = {part.name for part in self.now.parts if part.worst_rank == rank}
+        own = {p.name for p in self.now.parts if p.worst_rank == rank and p.kind != "collective"}
         place = next((n for n, s in enumerate(found) if s.cause.ms and s.cause.name in own), None)
         detail = (
             f"its own work grew by {number(growth[rank])} ms a step, and the others wait for it"

@@ -146,8 +146,8 @@ def test_three_dots_start_from_where_the_branches_parted(repository):
     repository.commit()
     git(path, "checkout", "main")
     repository.write("src/shop/model.py", "MS = 20.0")
-    is_caught(repository.run("--recbench-against=ahead...", PYTHONPATH="src"))
-    run = repository.run("--recbench-against=ahead", PYTHONPATH="src").succeeded()
+    is_caught(repository.run("--recbench-against=ahead...", "-opythonpath=src"))
+    run = repository.run("--recbench-against=ahead", "-opythonpath=src").succeeded()
     assert "ahead has commits that HEAD lacks" in run.output
     assert "so both sides ran the same code" in run.output
 

@@ -90,6 +90,7 @@ def state(project):
 @pytest.fixture(scope="module")
 def project(new_project):
     project = new_project().tests(TESTS)
+    project.explains = True
     project.write("model.py", MODEL.format(**BASE))
     project.tests(
         "def test_it(recbench): pass\nraise ImportError('mended since')", "test_broken.py"

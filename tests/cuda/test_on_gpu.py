@@ -111,6 +111,7 @@ def test_against_a_base_with_causes_a_trace_and_a_memory_snapshot(project):
             data = torch.ones(4096, 4096, device=multi_gpu.device)
             recbench(lambda: [(data @ data).sum() for _ in range({})])
     """
+    project.explains = True
     project.tests(source.format(1)).commit()
     run = project.tests(source.format(4)).run(
         "--recbench-against=HEAD", "--recbench-trace=traces", device="cuda"

@@ -66,7 +66,7 @@ def test_case(recbench, case):
 """
 
 
-def test_two_updates_and_their_workers_lose_no_entry_and_share_no_core(project):
+def test_two_updates_and_their_workers_lose_no_entry_and_share_no_core(project, all_cpus):
     project.tests(CASES)
     update = ("--benchmark-update-baselines", "--recbench-record-launches=1", "-n2", "-k")
     runs = [project.start(*update, half, plugins=["xdist"]) for half in ("1", "not 1")]
@@ -79,7 +79,7 @@ def test_two_updates_and_their_workers_lose_no_entry_and_share_no_core(project):
         assert core != next_core or end < start
 
 
-def test_benchmarks_that_fit_side_by_side_run_side_by_side(project):
+def test_benchmarks_that_fit_side_by_side_run_side_by_side(project, all_cpus):
     from pytest_recbench.launch.machine import this_machine
 
     if len(this_machine(wants_gpus=False).cores) < 2:

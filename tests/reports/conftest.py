@@ -61,7 +61,7 @@ def test_skipped():
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("reports") / "project").tests(TESTS)
+    project = Project(tmp_path_factory.mktemp("reports") / "project", explains=True).tests(TESTS)
     project.odd = ODD
     project.good = project.record(launches=3).succeeded()
     exports = ["pytest-benchmark", "bencher", "github-action-benchmark"]

@@ -6,6 +6,12 @@ import shutil
 import pytest
 
 
+@pytest.fixture
+def project(project):
+    project.explains = True
+    return project
+
+
 @pytest.mark.parametrize(
     ("test", "phrases"),
     [

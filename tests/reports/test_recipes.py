@@ -42,7 +42,7 @@ def shell(folder, script, **env):
         [str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
     )
     env = {**os.environ, "PATH": path, "GITHUB_STEP_SUMMARY": "summary.md", **env}
-    env["PYTEST_ADDOPTS"] = "-p no:randomly -p no:benchmark -p no:pytest_cov"
+    env["PYTEST_ADDOPTS"] = "-p no:randomly -p no:benchmark -p no:pytest_cov --recbench-no-explain"
     command = ["bash", "-eo", "pipefail", "-c", script]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
 

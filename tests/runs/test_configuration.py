@@ -118,7 +118,7 @@ def test_a_suite_with_no_benchmark_is_left_alone(project):
                 os.waitpid(-1, os.WNOHANG)
         """,
     )
-    run = project.run("-q", "-W", "error").succeeded()
+    run = project.start("-q", "-W", "error").wait().succeeded()
     assert "recbench" not in run.output
     assert not (project.path / "baselines").exists()
 

@@ -158,3 +158,13 @@ def test_another_plan_is_shown_but_excuses_nothing(project, run):
     moved.check(
         "test_training", "failed", "memory_peak_mb regressed", "the plan for t0 was row_wise"
     )
+
+
+def test_a_pipelines_breakdown_has_its_lookups_its_backward_and_its_collectives(new_project):
+    project = new_project().tests(TESTS)
+    project.explains = True
+    run = project.run("-k", "test_pipeline", "--recbench-explain", ROWS=1024).succeeded()
+    parts = run.benchmark("test_pipeline")["breakdown"]["parts"]
+    assert {part["kind"] for part in parts} == {"operator", "collective", "function"}
+    assert any(part["name"].startswith("fbgemm::") for part in parts)
+    assert "aten::threshold_backward" in [part["name"] for part in parts]
