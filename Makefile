@@ -4,11 +4,12 @@ TORCH ?= 2.13.0
 FBGEMM ?= 1.8.0
 TORCHREC ?= 1.8.0
 JOBS ?= 2
+MARKS ?= not slow
 
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(TORCH)-$(FBGEMM)-$(TORCHREC)
 
-.PHONY: demo test lint benchmarks test-latest test-cuda
+.PHONY: demo test test-all lint benchmarks test-latest test-cuda
 
 demo: $(READY)
 	$(BIN)/python docs/demo.py
@@ -16,7 +17,10 @@ demo: $(READY)
 # With bytecode, which spares each of the tests' own pytest runs the compiling of the plugin.
 test: $(READY)
 	$(BIN)/python -m compileall -q pytest_recbench
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m "$(MARKS)" $(ARGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,7 +35,7 @@ benchmarks: $(READY)
 
 # The TorchRec tests on the newest supported versions, in an environment of their own.
 test-latest:
-	$(MAKE) test VENV=.venv-latest TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2 \
+	$(MAKE) test MARKS= VENV=.venv-latest TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2 \
 		ARGS="tests/workloads tests/perf"
 
 # For a GPU machine that has torch and pytest. It installs nothing, and needs no TorchRec.

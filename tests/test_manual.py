@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[1]
 def test_examples_run(project, page):
     source = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     project.write("test_page.py", source)
-    run = project.run("--recbench-gate=exact").succeeded()
+    # tests/perf has the TorchRec page's examples with their gates.
+    option = "--recbench-smoke" if "torchrec" in page else "--recbench-gate=exact"
+    run = project.run(option).succeeded()
     assert len(run.cases) >= source.count("def test_") > 0
     assert {case.outcome for case in run.cases.values()} == {"passed"}
 

@@ -7,6 +7,7 @@ from support import Project
 ODD = "<img src=x onerror=alert(1)></script>|`a``*b*_[c](d) @e &amp; \\| 表"
 
 TESTS = f"""
+import torch._dynamo  # or each rank would, at its first custom operator
 import fake_clock
 from fake_clock import tick
 
