@@ -9,7 +9,6 @@ pytest.register_assert_rewrite("support")
 
 from support import Project  # noqa: E402
 
-
 # Left to `make test-all`, so that CI stays well under 15 minutes on two cores.
 SLOW = (
     "test_two_updates_and_their_workers_lose_no_entry",
