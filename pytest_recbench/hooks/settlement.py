@@ -156,7 +156,7 @@ class Settlement:
                 )
             return notes
         if dossier.base:
-            return _notes_of(dossier.base.get(name, ()), only_tracer=True)
+            return _tracer_note(dossier.base.get(name, ()))
         checks = dossier.judgements[name].checks
         is_new = any(check.verdict == "new" and check.kind == "timing" for check in checks)
         if is_new and not (dossier.has_base or self._settings.update):
@@ -172,10 +172,14 @@ def _breakdowns(launch: Launch | None) -> dict[str | None, Breakdown | None]:
     return {each.result.name: each.breakdown for each in launch.measurements} if launch else {}
 
 
-def _notes_of(launches: Sequence[Measurement], only_tracer: bool = False) -> list[str]:
+def _notes_of(launches: Sequence[Measurement]) -> list[str]:
     # What one launch in many reports, such as drift, was that launch's bad luck.
-    counts = Counter(note for launch in launches for note in launch.notes if not only_tracer)
+    counts = Counter(note for launch in launches for note in launch.notes)
     notes = [note for note, count in counts.items() if 2 * count >= len(launches)]
+    return notes + _tracer_note(launches)
+
+
+def _tracer_note(launches: Sequence[Measurement]) -> list[str]:
     if tracer := next((launch.slowed_by for launch in launches if launch.slowed_by), None):
-        notes.append(f"Timings were neither judged nor recorded, because {tracer} slowed them.")
-    return notes
+        return [f"Timings were neither judged nor recorded, because {tracer} slowed them."]
+    return []

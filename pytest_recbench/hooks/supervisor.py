@@ -22,6 +22,7 @@ from pytest_recbench.launch.crew import LocalCrew
 from pytest_recbench.launch.launcher import Launcher
 from pytest_recbench.launch.machine import this_machine
 from pytest_recbench.rank.entry import RankEntry, preload
+from pytest_recbench.rank.protocol import cause_of
 from pytest_recbench.report.outcome import BenchmarkOutcome
 
 Conclude = Callable[[pytest.Item, float | None], Conclusion]
@@ -69,13 +70,6 @@ def start_crew(
     return LocalCrew(RankEntry(config, list(specs), environment), machine, folder)
 
 
-def _reason(report: pytest.TestReport) -> str:
-    if isinstance(report.longrepr, tuple):
-        return report.longrepr[2].removeprefix("Skipped: ")
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext).partition("\n")[0]
-
-
 class Supervisor:
     def __init__(self, specs: Mapping[pytest.Item, Spec], conclude: Conclude) -> None:
         self._specs = specs
@@ -115,7 +109,8 @@ class Supervisor:
         if self._specs[item].timed and (report.when == "call" or not report.passed):
             if outcome is None:
                 status = "skipped" if report.skipped else "failed"
-                outcome = BenchmarkOutcome(item.nodeid, status, reason=_reason(report)).to_json()
+                reason = cause_of(report).partition("\n")[0]
+                outcome = BenchmarkOutcome(item.nodeid, status, reason=reason).to_json()
             setattr(report, REPORT_ATTRIBUTE, outcome)
         return report
 

@@ -64,7 +64,7 @@ class Comparison:
         found = []
         for part, was in pairs:
             ms, mb = added.get(part.name, 0.0), _added_mb(part, was)
-            does_more = was is None or part.calls > was.calls or part.mb > was.mb * 1.02
+            does_more = _does_more(part, was)
             score = ms and ms / total_ms * (1 if has_timing or not regressed else 0.25)
             if part.kind == "collective" and does_more:
                 score += 1.0 if traffic else 0.01
@@ -121,7 +121,7 @@ class Comparison:
         for part in self.now.parts:
             was = old.get(part.name)
             if part.kind == "collective":
-                busier += [part] * (not was or part.calls > was.calls or part.mb > was.mb * 1.02)
+                busier += [part] * _does_more(part, was)
             elif was:
                 ms = max(part.ms - was.ms * scale, part.worst_ms - was.worst_ms * scale)
                 if part.calls > was.calls or ms > self._noise * was.worst_ms * scale:
@@ -216,6 +216,10 @@ def largest_parts(breakdown: Breakdown, by_memory: bool) -> tuple[Cause, ...]:
 
 def _step_ms(breakdown: Breakdown) -> float:
     return max(map(sum, zip(breakdown.work_ms, breakdown.wait_ms, strict=True)))
+
+
+def _does_more(part: Part, was: Part | None) -> bool:
+    return was is None or part.calls > was.calls or part.mb > was.mb * 1.02
 
 
 def _added_mb(part: Part, was: Part | None) -> float:

@@ -108,13 +108,13 @@ class _RankPlugin:
             for entry in filter(_is_ours, info.traceback):
                 entry.frame.f_globals["__tracebackhide__"] = True
         report = yield
-        if info and is_consequence(_one_line_cause(report)):
+        if info and is_consequence(cause_of(report)):
             call.excinfo = None  # --pdb is for the rank that caused it
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_subtest = hasattr(report, "context")
-        text = _one_line_cause(report)
+        text = cause_of(report)
         is_xpass = report.failed and text.startswith("[XPASS(strict)]")
         if report.failed and not (is_xpass and self._xfail_is_known):
             self.send_trouble("failed", report.when, text, _plain_report(report))
@@ -184,7 +184,7 @@ def _is_ours(entry: Any) -> bool:
     return str(entry.frame.f_globals.get("__name__")).startswith("pytest_recbench.")
 
 
-def _one_line_cause(report: pytest.TestReport) -> str:
+def cause_of(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     crash = getattr(report.longrepr, "reprcrash", None)
