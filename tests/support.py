@@ -51,6 +51,8 @@ _OTHER_PLUGINS = (
 )
 _FOR_A_NEW_INTERPRETER = ("launcher", "python", "stdin", "CUDA_VISIBLE_DEVICES")
 _NOT_INHERITED = (
+    "BUILD_NUMBER",  # with this or the next, pytest repeats each failure whole after our summary
+    "CI",
     "PYTEST_ADDOPTS",
     "PYTEST_XDIST_WORKER",
     "PYTEST_XDIST_WORKER_COUNT",

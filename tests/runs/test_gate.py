@@ -155,7 +155,7 @@ def test_what_does_not_fail(worse, test, verdict, launches):
 
 
 def test_summary_puts_the_worst_first_and_counts_everything(worse):
-    table = worse.output.partition("= recbench =")[2].splitlines()
+    table = worse.output.partition("= recbench =")[2].partition("\n==")[0].splitlines()
     assert [line.split()[0] for line in table[2:] if line.endswith(("_step", "_faster"))] == [
         "regressed",
         "improved",
