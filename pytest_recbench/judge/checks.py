@@ -19,7 +19,7 @@ _VERDICT_OF: dict[Finding, Verdict] = {
     "beyond": "regressed",
     "unsure": "inconclusive",
 }
-_HIDDEN_SLOWDOWN = 1.5  # a pass must at least rule this out
+_HIDDEN_SLOWDOWN = 0.4  # beyond the tolerance: a pass must at least rule this out
 
 
 class Tolerance(NamedTuple):
@@ -146,4 +146,4 @@ def _may_hide_a_slowdown(
 ) -> bool:
     is_time = evidence.metric.better == "lower"
     worst = 1 + interval[1] if is_time else 1 / max(1 + interval[0], 1e-9)
-    return worst * evidence.flattery > _HIDDEN_SLOWDOWN * (1 + tolerance)
+    return worst * evidence.flattery > 1 + tolerance + _HIDDEN_SLOWDOWN

@@ -67,7 +67,9 @@ class Evidence:
 
         excused = self.excused(side)
         middle = typical(metric.name, excused)
-        witness = sorted(self.figures, reverse=side == "min")[count // _LAUNCHES_PER_LUCKY_ONE]
+        # A launch that only a faster machine kept within the bound does not speak for the code.
+        worse = map(max if side == "max" else min, self.figures, excused)
+        witness = sorted(worse, reverse=side == "min")[count // _LAUNCHES_PER_LUCKY_ONE]
         noise = self._noise(recorded_spread(metric.name, excused))
         margin = 1 + max(
             _SPREADS_PAST_THE_BOUND * noise, _SPREADS_PAST_THE_BASELINE * noise - tolerance

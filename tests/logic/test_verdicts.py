@@ -167,6 +167,7 @@ def on_machine(ms, speed=1.0, others=0.0, cpu=10, python="3.11.1"):
         (on_machine(7, speed=0.7), "pass", None),
         (on_machine(7), "improved", None),
         (on_machine(10, speed=0.5), "inconclusive", "fixed work in 50% less time"),
+        (on_machine(10, speed=0.65), "inconclusive", "fixed work in 35% less time"),
         (on_machine(20, others=0.5), "inconclusive", "Other processes took 50%"),
         (on_machine(16, others=0.2), "inconclusive", "Other processes took 20%"),
         (on_machine(30, others=0.2), "regressed", "Other processes took 20%"),
@@ -177,6 +178,12 @@ def test_the_machines_state_withholds_an_alarm_but_makes_no_pass(now, verdict, d
     judgement = judge([now] * 8, recorded(on_machine(10)), RULES)
     assert judgement.verdict == verdict
     assert [doubt in line for line in judgement.doubts] == [True] * bool(doubt)
+
+
+@pytest.mark.parametrize(("speed", "verdict"), [(1, "inconclusive"), (0.7, "regressed")])
+def test_launches_that_a_faster_machine_kept_within_the_bound_do_not_veto_an_alarm(speed, verdict):
+    launches = [on_machine(ms, speed) for ms in (13, 10.5, 13, 13, 10.5, 13, 13, 13)]
+    assert judge(launches, recorded(on_machine(10)), RULES).verdict == verdict
 
 
 def test_launches_stop_once_lasting_load_explains_the_suspicion():
