@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import cProfile
-import re
 import statistics
 import sys
 from collections import Counter, defaultdict
@@ -17,6 +15,7 @@ import torch
 from pytest_recbench.clock import Clock
 from pytest_recbench.measure.census import Census, is_wait, new_bytes, payload_bytes
 from pytest_recbench.measure.device import Device
+from pytest_recbench.measure.functions import FunctionTimes
 from pytest_recbench.measure.step import Step, whole
 from pytest_recbench.measure.timing import collector_paused
 from pytest_recbench.metrics import MB
@@ -29,8 +28,9 @@ ROUNDS = 5
 _ROUND_MS = 50
 _MOST_STEPS_IN_A_ROUND = 50
 _SENT_FUNCTIONS = 60
-_WAITING_BUILTIN = re.compile(r"\b(wait|_cuda_synchronize|synchronize)\b")
+_WAITING_BUILTINS = ("wait", "_cuda_synchronize", "synchronize")
 _MACHINERY = (
+    "contextlib.",
     "pytest_recbench.",
     "torch._compile",
     "torch._dynamo.eval_frame",
@@ -102,18 +102,14 @@ class _Round:
         self._device = device
         self._spans: list[tuple[_Key, str, Any, Any]] = []
         self._operators = Census.create(self._run_operator)
-        self._functions = cProfile.Profile(self._outside_operators, 1e-9)
+        self._functions = FunctionTimes(self._outside_operators)
         self._inside_ns = 0
         self._entered_at: int | None = None
         self._backward_communicates = False
 
     def run(self, step: Step) -> None:
-        with self._operators:
-            self._functions.enable()
-            try:
-                step.run()
-            finally:
-                self._functions.disable()
+        with self._operators, self._functions.watching():
+            step.run()
 
     def finish(self) -> None:
         for key, site, start, end in self._spans:
@@ -122,28 +118,26 @@ class _Round:
             if key != _WAIT:
                 self.sites[key][site] += elapsed + 1
         self._spans = []
+        own_ns: Counter[CodeType] = Counter()
+        for (code, builtin), ns in self._functions.ns.items():
+            if self._is_waiting(builtin):
+                self.ns[_WAIT] += ns
+            else:
+                own_ns[code] += ns  # of sleep and sorted too: their caller is what one can mend
         modules = _module_names()
-        for entry in self._functions.getstats():
-            if not isinstance(entry.code, CodeType):
-                continue
-            seconds: float = entry.inlinetime
-            for builtin in (each for each in entry.calls or () if isinstance(each.code, str)):
-                if self._is_waiting(str(builtin.code)):
-                    self.ns[_WAIT] += builtin.inlinetime * 1e9
-                else:
-                    seconds += builtin.inlinetime  # sleep, sorted: the caller is what one can mend
-            file = entry.code.co_filename
-            name = _function_name(modules.get(file) or Path(file).stem, entry.code)
-            if seconds and not name.startswith(_MACHINERY):
+        for code, ns in own_ns.items():
+            file = code.co_filename
+            name = _function_name(modules.get(file) or Path(file).stem, code)
+            if ns and not name.startswith(_MACHINERY):
                 key = ("function", name)
-                self.ns[key] += seconds * 1e9
-                self.calls[key] += entry.callcount
-                self.sites[key][f"{Path(file).name}:{entry.code.co_firstlineno}"] += 1
+                self.ns[key] += ns
+                self.calls[key] += self._functions.calls[code]
+                self.sites[key][f"{Path(file).name}:{code.co_firstlineno}"] += 1
 
     def _is_waiting(self, builtin: str) -> bool:
         # DistributedDataParallel waits inside the autograd engine, out of Python's sight.
-        in_engine = self._backward_communicates and "run_backward" in builtin
-        return in_engine or bool(_WAITING_BUILTIN.search(builtin))
+        in_engine = self._backward_communicates and builtin == "run_backward"
+        return in_engine or builtin in _WAITING_BUILTINS
 
     def _outside_operators(self) -> int:
         """A clock that stands still in operators, so that their time is not their callers' too."""

@@ -26,6 +26,17 @@ def test_the_planted_cause_comes_first(runs, test, phrases):
     runs.bad.check(test, "failed", *phrases)
 
 
+def test_waiting_for_a_late_peer_is_not_a_ranks_own_work(project):
+    project.tests("""
+        @perf_benchmark(steps=1, warmup=0)
+        def test_it(multi_gpu):
+            time.sleep(0.2 * multi_gpu.rank)
+            dist.all_reduce(torch.ones(1))
+    """)
+    breakdown = project.run("--recbench-explain").succeeded().benchmark("test_it")["breakdown"]
+    assert breakdown["work_ms"][0] < 100 < breakdown["work_ms"][1]
+
+
 def test_a_pass_is_not_profiled_and_a_recording_is(runs):
     assert runs.bad.benchmark("test_same")["breakdown"] is None
     assert runs.good.benchmark("test_same")["breakdown"]["work_ms"] == [10, 10]
