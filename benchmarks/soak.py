@@ -73,7 +73,7 @@ def pytest_runtest_logfinish():
     us = psutil.Process()
     family = us.children(recursive=True)
     descriptors = sum(process.num_fds() for process in [us, *family])
-    with open("census.jsonl", "a") as log:
+    with open("counts.jsonl", "a") as log:
         print(json.dumps([time.time(), len(family), descriptors]), file=log)
 """
 
@@ -83,7 +83,7 @@ def update(folder, *args, **env):
     command += ["--benchmark-update-baselines", "--recbench-record-launches=1"]
     command += ["--junitxml=junit.xml", f"--basetemp={folder}/basetemp", *args]
     marks = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "SOAK": str(folder), "TMPDIR": f"{folder}/tmp"}
-    (folder / "census.jsonl").unlink(missing_ok=True)
+    (folder / "counts.jsonl").unlink(missing_ok=True)
     environment = {**os.environ, **marks, **env}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=3600)
 
@@ -128,13 +128,13 @@ def soak(folder, launches="200", seed="0", start="fork"):
     recorded = baselines(folder)
     update(folder, f"--recbench-start={start}", FAULTS="1")
 
-    census = map(json.loads, (folder / "census.jsonl").read_text().splitlines())
-    ends, processes, descriptors = zip(*census, strict=True)
+    counts = map(json.loads, (folder / "counts.jsonl").read_text().splitlines())
+    ends, processes, descriptors = zip(*counts, strict=True)
     wrong, slowest = wrong_reports(folder, plan, ends)
     files = [path for name in ("tmp", "basetemp") for path in (folder / name).rglob("*")]
     problems = {
         "wrong reports": len(wrong),
-        "processes beside the keeper after a test": max(processes) - 1,
+        "processes beside the fork server after a test": max(processes) - 1,
         "orphans": len(orphans(folder)),
         "leaked descriptors": max(descriptors) - descriptors[0],
         "leaked files": sum(path.is_file() for path in files),

@@ -8,12 +8,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pytest_recbench._core.markers import perf_benchmark
 from pytest_recbench.errors import RecbenchError, RecbenchWarning, UnsupportedError
-from pytest_recbench.hooks.marker import perf_benchmark
 
 if TYPE_CHECKING:
-    from pytest_recbench.measure.recbench import Recbench
-    from pytest_recbench.rank.place import MultiGpu
+    from pytest_recbench._measure.recbench import Recbench
+    from pytest_recbench._rank.multi_gpu import MultiGpu
     from pytest_recbench.results import BenchmarkResult, RankResult
 
 __all__ = [
@@ -31,8 +31,8 @@ __all__ = [
 _LAZY_EXPORTS = {
     "BenchmarkResult": "results",
     "RankResult": "results",
-    "MultiGpu": "rank.place",
-    "Recbench": "measure.recbench",
+    "MultiGpu": "_rank.multi_gpu",
+    "Recbench": "_measure.recbench",
 }
 
 

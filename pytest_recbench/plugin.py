@@ -8,11 +8,13 @@ from collections.abc import Generator
 
 import pytest
 
+from pytest_recbench._core import markers
+from pytest_recbench._core.options import CHILD_PYTEST, SETTINGS, add_options, read_settings
+from pytest_recbench._measure import adapters
+from pytest_recbench._report import exports
+from pytest_recbench._session.fixtures import multi_gpu, recbench, sharded_module, vbkjt_batch
+from pytest_recbench._session.reporter import Reporter
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.hooks import marker
-from pytest_recbench.hooks.fixtures import multi_gpu, recbench, sharded_module, vbkjt_batch
-from pytest_recbench.hooks.options import SECOND_PYTEST, SETTINGS, add_options, read_settings
-from pytest_recbench.hooks.reporter import Reporter
 
 __all__ = ["multi_gpu", "recbench", "sharded_module", "vbkjt_batch"]
 
@@ -22,7 +24,7 @@ _FIRST_ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser)
+    add_options(parser, exports.names())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,17 +34,24 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    marker.register_markers(config)
-    config.stash[SETTINGS] = settings = read_settings(config)
-    if settings.has_base and not config.pluginmanager.has_plugin(SECOND_PYTEST):
+    markers.register_markers(config)
+    adapters.register("torchrec", _torchrec_adapter)
+    config.stash[SETTINGS] = settings = read_settings(config, exports.names())
+    if settings.has_base and not config.pluginmanager.has_plugin(CHILD_PYTEST):
         _find_base(config, settings.against)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Reporter(config), "recbench-reporter")
 
 
+def _torchrec_adapter() -> adapters.Adapter:
+    from pytest_recbench.torchrec._adapter import TorchRecAdapter
+
+    return TorchRecAdapter()
+
+
 def _find_base(config: pytest.Config, ref: str | None) -> None:
     """Before collection, so that a wrong ref costs no time."""
-    from pytest_recbench.against.git import BASE_COMMIT, resolve
+    from pytest_recbench._against.git import BASE_COMMIT, resolve
 
     try:
         if _is_in_job():
@@ -59,12 +68,12 @@ def _is_in_job() -> bool:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     try:
-        sizes = marker.marker_arguments(metafunc.definition).get("world_size")
+        sizes = markers.marker_arguments(metafunc.definition).get("world_size")
     except RecbenchError:
         return  # pytest_make_collect_report reports it
     if isinstance(sizes, list):
-        metafunc.fixturenames.append(marker.WORLD_SIZE_PARAMETER)
-        metafunc.parametrize(marker.WORLD_SIZE_PARAMETER, sizes, ids=lambda size: f"ws{size}")
+        metafunc.fixturenames.append(markers.WORLD_SIZE_PARAMETER)
+        metafunc.parametrize(markers.WORLD_SIZE_PARAMETER, sizes, ids=lambda size: f"ws{size}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,11 +82,11 @@ def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest
     try:
         for node in report.result:
             if isinstance(node, pytest.Item):
-                marker.spec_of(node)
+                markers.spec_of(node)
     except RecbenchError as error:
         return pytest.CollectReport(report.nodeid, "failed", str(error), None)
     if report.failed and any(name in report.longreprtext for name in ("torchrec", "fbgemm")):
-        from pytest_recbench.torchrec.install import import_problem
+        from pytest_recbench.torchrec._install import import_problem
 
         if problem := import_problem():
             report.sections.append(("recbench: TorchRec does not import", problem))
@@ -103,7 +112,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
     runs_nothing = config.option.collectonly or config.getoption("setupplan", False)
-    if runs_nothing or config.pluginmanager.has_plugin(SECOND_PYTEST):
+    if runs_nothing or config.pluginmanager.has_plugin(CHILD_PYTEST):
         return (yield)
     specs = _specs(session.items)
     environment = config.stash.get(_FIRST_ENVIRONMENT, dict(os.environ))
@@ -113,19 +122,19 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         return (yield)
     if _is_in_job():
         # Even with no test of ours: another worker may have collected some, and waits to hear.
-        from pytest_recbench.hooks.torchrun import supervising_in_job as supervising
+        from pytest_recbench._session.torchrun import redirecting_in_job as redirecting
 
         os.environ[_INSIDE_JOB] = environment[_INSIDE_JOB] = "1"
     elif specs:
-        from pytest_recbench.hooks.supervisor import supervising
+        from pytest_recbench._session.redirect import redirecting
     else:
         return (yield)
-    with supervising(session, specs, environment):
+    with redirecting(session, specs, environment):
         return (yield)
 
 
-def _specs(items: list[pytest.Item]) -> dict[pytest.Item, marker.Spec]:
+def _specs(items: list[pytest.Item]) -> dict[pytest.Item, markers.Spec]:
     try:
-        return {item: spec for item in items if (spec := marker.spec_of(item))}
+        return {item: spec for item in items if (spec := markers.spec_of(item))}
     except RecbenchError as error:  # from a marker that a hook added after collection
         raise pytest.UsageError(str(error)) from None

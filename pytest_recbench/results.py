@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pytest_recbench._core.metrics import METRICS, RATIOS, Limit, Metric
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.metrics import METRICS, RATIOS, Limit, Metric
 
 
 class _Figure:
@@ -31,6 +31,12 @@ class _Figures:
     collective_calls = _Figure()
     collective_mb = _Figure()
     operator_calls = _Figure()
+
+    def __getattr__(self, name: str) -> float | None:
+        """Any other built-in metric. Those above are listed so that editors can offer them."""
+        if name not in METRICS:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return self.metrics.get(name)
 
     def __getitem__(self, metric: str) -> float:
         return self.metrics[metric]
@@ -97,7 +103,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Where a profiled step's time and memory go. The first three have a figure for each rank."""
+    """Where a step's time and memory go. The first three have a figure for each rank."""
 
     work_ms: tuple[float, ...]
     wait_ms: tuple[float, ...]  # in collectives

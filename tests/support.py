@@ -20,7 +20,7 @@ RUN_SECONDS = 240
 
 # Steps call tick(ms), and no other time passes.
 FAKE_CLOCK = """
-from pytest_recbench.clock import Clock
+from pytest_recbench._core.clock import Clock
 
 _now = [0]
 Clock.now_ns = lambda: _now[0]

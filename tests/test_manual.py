@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_recbench.hooks.marker import _BENCHMARK_ARGUMENTS
-from pytest_recbench.metrics import METRICS
+from pytest_recbench._core.markers import _BENCHMARK_ARGUMENTS
+from pytest_recbench._core.metrics import METRICS
 
 ROOT = Path(__file__).parents[1]
 

@@ -9,12 +9,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_recbench.torchrec.inspection import sharding_plan
-    from pytest_recbench.torchrec.pipelines import pipeline_step
-    from pytest_recbench.torchrec.resharding import reshard
-    from pytest_recbench.torchrec.zch import fill_zch, record_zch_rates, zch_collection
+    from pytest_recbench.torchrec._inspection import sharding_plan
+    from pytest_recbench.torchrec._resharding import reshard
+    from pytest_recbench.torchrec._zch import fill_zch, record_zch_rates, zch_collection
+    from pytest_recbench.torchrec.batches import BatchFactory
+    from pytest_recbench.torchrec.pipelines import PipelineStep, pipeline_step
+    from pytest_recbench.torchrec.sharding import ShardedModuleFactory
 
 __all__ = [
+    "BatchFactory",
+    "PipelineStep",
+    "ShardedModuleFactory",
     "fill_zch",
     "pipeline_step",
     "record_zch_rates",
@@ -23,14 +28,17 @@ __all__ = [
     "zch_collection",
 ]
 
-# Loaded on first use, so that install.py can explain a TorchRec that does not import.
+# Loaded on first use, so that _install.py can explain a TorchRec that does not import.
 _LAZY_EXPORTS = {
-    "sharding_plan": "inspection",
+    "BatchFactory": "batches",
+    "PipelineStep": "pipelines",
+    "ShardedModuleFactory": "sharding",
+    "sharding_plan": "_inspection",
     "pipeline_step": "pipelines",
-    "reshard": "resharding",
-    "fill_zch": "zch",
-    "record_zch_rates": "zch",
-    "zch_collection": "zch",
+    "reshard": "_resharding",
+    "fill_zch": "_zch",
+    "record_zch_rates": "_zch",
+    "zch_collection": "_zch",
 }
 
 

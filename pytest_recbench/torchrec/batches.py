@@ -12,13 +12,13 @@ import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 
-from pytest_recbench import values
+from pytest_recbench._core import validate
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.torchrec.inspection import batch_size as samples_in
-from pytest_recbench.torchrec.inspection import tables_of
+from pytest_recbench.torchrec._inspection import batch_size as samples_in
+from pytest_recbench.torchrec._inspection import tables_of
 
 if TYPE_CHECKING:
-    from pytest_recbench.rank.context import RankContext
+    from pytest_recbench._rank.context import RankContext
 
 Pooling = int | tuple[int, int]
 
@@ -37,6 +37,8 @@ class _Feature:
 
 
 class BatchFactory:
+    """The type of the `vbkjt_batch` fixture."""
+
     def __init__(self, context: RankContext | None) -> None:
         self._context = context
         self._rank = context.place.rank if context else 0
@@ -65,18 +67,18 @@ class BatchFactory:
         `id_range`, by default the table's rows.
         """
         configs = tables_of(tables)
-        size = values.whole_number("batch_size", batch_size)
-        values.one_of("distribution", distribution, _DISTRIBUTIONS)
+        size = validate.whole_number("batch_size", batch_size)
+        validate.one_of("distribution", distribution, _DISTRIBUTIONS)
         flags = {"weighted": weighted, "variable": variable, "uneven": uneven}
         for name, value in flags.items():
-            values.flag(name, value)
+            validate.flag(name, value)
         if unique is not None and not variable:
             raise RecbenchError("unique= describes variable batches, and variable=False was given")
         features = self._features(configs, size, pooling, unique, variable, uneven, id_range)
-        generator = self._generator("ids", values.whole_number("seed", seed, least=0))
+        generator = self._generator("ids", validate.whole_number("seed", seed, least=0))
         batch = _generate(features, size, distribution, weighted, variable, generator)
         if context := self._context:
-            context.recbench.warn_if_set_up_is_timed("vbkjt_batch")
+            context.log.warn_if_set_up_is_timed("vbkjt_batch")
             options = {
                 "batch_size": size,
                 "pooling": None if pooling == _DEFAULT_POOLING else pooling,
@@ -118,11 +120,11 @@ class BatchFactory:
 
     def with_dense(self, batch: Any, dense_features: int = 13, *, seed: int = 0) -> Any:
         """A TorchRec `Batch` for whole models: `batch`, seeded dense features, and 0/1 labels."""
-        width = values.whole_number("dense_features", dense_features)
+        width = validate.whole_number("dense_features", dense_features)
         size = samples_in(batch)
         if size is None:
             raise RecbenchError("a variable batch without inverse indices has no batch size")
-        generator = self._generator("dense", values.whole_number("seed", seed, least=0))
+        generator = self._generator("dense", validate.whole_number("seed", seed, least=0))
         dense = torch.rand(size, width, generator=generator, device="cpu")
         labels = torch.randint(2, (size,), generator=generator, device="cpu")
         return Batch(dense.to(batch.device()), batch, labels.to(batch.device()))
@@ -147,7 +149,7 @@ class BatchFactory:
                 # A feature that several tables share must fit the smallest.
                 rows[name] = min(rows.get(name, config.num_embeddings), config.num_embeddings)
         if id_range is not None:
-            rows = dict.fromkeys(rows, values.whole_number("id_range", id_range))
+            rows = dict.fromkeys(rows, validate.whole_number("id_range", id_range))
         poolings = _by_feature("pooling", pooling, list(rows), _pooling)
         shares = _by_feature("unique", unique, list(rows), _share)
         least, most = _DEFAULT_SHARES
@@ -168,17 +170,19 @@ def _by_feature(
     if value is None:
         return {}
     given = value if isinstance(value, Mapping) else dict.fromkeys(names, value)
-    return {values.one_of(f"feature in {what}:", name, names): read(v) for name, v in given.items()}
+    return {
+        validate.one_of(f"feature in {what}:", name, names): read(v) for name, v in given.items()
+    }
 
 
 def _pooling(value: Any) -> tuple[int, int]:
     pair = value if isinstance(value, tuple) and len(value) == 2 else (value, value)
-    least = values.whole_number("pooling", pair[0], least=0)
-    return least, values.whole_number("the end of pooling's range", pair[1], least=least)
+    least = validate.whole_number("pooling", pair[0], least=0)
+    return least, validate.whole_number("the end of pooling's range", pair[1], least=least)
 
 
 def _share(value: Any) -> float:
-    share = values.positive_number("unique", value)
+    share = validate.positive_number("unique", value)
     if share > 1:
         raise RecbenchError(f"unique is a share of the batch, so at most 1, not {value!r}")
     return share

@@ -12,10 +12,10 @@ import torch
 from torchrec.distributed.train_pipeline import train_pipelines
 from torchrec.distributed.train_pipeline.train_pipelines import TrainPipeline
 
-from pytest_recbench import values
+from pytest_recbench._core import validate
+from pytest_recbench._measure.step import Feed, samples_shown, whole
 from pytest_recbench.errors import RecbenchError, UnsupportedError
-from pytest_recbench.measure.step import Feed, samples_shown, whole
-from pytest_recbench.torchrec import workarounds
+from pytest_recbench.torchrec import _workarounds
 
 _CLASSES = {
     "base": "TrainPipelineBase",
@@ -73,7 +73,7 @@ def pipeline_step(
     if not hasattr(model, "fused_optimizer"):
         raise RecbenchError("a pipeline needs a sharded model: pass what sharded_module returned")
     if options.get("apply_jit"):
-        raise UnsupportedError(workarounds.APPLY_JIT_REFUSAL)
+        raise UnsupportedError(_workarounds.APPLY_JIT_REFUSAL)
     for base in kind.__mro__ if model.device.type == "cpu" else ():
         if base.__name__ in _NOT_ON_CPU:
             pytest.skip(f"{kind.__name__} cannot run on CPU: {_NOT_ON_CPU[base.__name__]}")
@@ -106,6 +106,6 @@ def pipeline_step(
 def _pipeline_class(pipeline: object) -> type:
     if isinstance(pipeline, type) and issubclass(pipeline, TrainPipeline):
         return pipeline
-    name = _CLASSES[values.one_of("pipeline", pipeline, _CLASSES)]
+    name = _CLASSES[validate.one_of("pipeline", pipeline, _CLASSES)]
     kind: type = getattr(train_pipelines, name)
     return kind

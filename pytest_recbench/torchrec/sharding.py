@@ -13,20 +13,22 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingEnv
 
-from pytest_recbench import values
+from pytest_recbench._core import validate
+from pytest_recbench._rank.context import RankContext
+from pytest_recbench._rank.multi_gpu import MultiGpu
 from pytest_recbench.errors import UnsupportedError
-from pytest_recbench.rank.context import RankContext
-from pytest_recbench.rank.place import MultiGpu
-from pytest_recbench.torchrec import optimizers, workarounds
-from pytest_recbench.torchrec.batch_guard import BatchGuard
-from pytest_recbench.torchrec.inspection import sharded_parts
-from pytest_recbench.torchrec.jit import JITS, apply_jit
-from pytest_recbench.torchrec.parts import Part, shardable_parts
-from pytest_recbench.torchrec.planning import Planning
-from pytest_recbench.torchrec.quantized import for_inference, inference_sharders, is_quantized
+from pytest_recbench.torchrec import _optimizers, _workarounds
+from pytest_recbench.torchrec._batch_guard import BatchGuard
+from pytest_recbench.torchrec._inspection import sharded_parts
+from pytest_recbench.torchrec._jit import JITS, apply_jit
+from pytest_recbench.torchrec._planning import Planning
+from pytest_recbench.torchrec._quantized import for_inference, inference_sharders, is_quantized
+from pytest_recbench.torchrec._shardable import Shardable, shardable_parts
 
 
 class ShardedModuleFactory:
+    """The type of the `sharded_module` fixture."""
+
     def __init__(self, context: RankContext) -> None:
         self._context = context
 
@@ -52,16 +54,16 @@ class ShardedModuleFactory:
         What was asked for is what runs, or UnsupportedError says what to use instead.
         """
         context, place = self._context, self._context.place
-        context.recbench.warn_if_set_up_is_timed("sharded_module")
+        context.log.warn_if_set_up_is_timed("sharded_module")
         if place.device.type == "cuda" and place.backend == "gloo":
             raise UnsupportedError(
                 "TorchRec needs a GPU for each rank, and these ranks share one. Leave out "
                 '--recbench-share-gpus, or give the marker device="cpu" or fewer ranks.'
             )
-        workarounds.guard_against_known_faults()
+        _workarounds.guard_against_known_faults()
         if jit is not None:
-            values.one_of("jit", jit, JITS)
-        fused = optimizers.fused_parameters(optimizer)
+            validate.one_of("jit", jit, JITS)
+        fused = _optimizers.fused_parameters(optimizer)
         sharders = None if sharders is None else list(sharders)
         env = ShardingEnv.from_process_group(place.group)
         is_inference = getattr(kernel, "value", kernel) == "quant" or is_quantized(module)
@@ -74,14 +76,14 @@ class ShardedModuleFactory:
         made = planning.plan(sharding, kernel, plan, planner, needs_fused=fused is not None)
         context.peers.agree(f"sharded_module, with the plan {_fingerprint(made)}")
         weights = [_real_weights(part) for part in parts]
-        with optimizers.attached(fused, parts, made), _own_random_numbers(place):
+        with _optimizers.attached(fused, parts, made), _own_random_numbers(place):
             guards = [BatchGuard(part, made, place, context.peers) for part in parts]
             model = DistributedModelParallel(
                 module, env, place.device, made, sharders, init_data_parallel=False
             )
         sharded = dict(sharded_parts(model.module))
         for part, own_weights, guard in zip(parts, weights, guards, strict=True):
-            workarounds.load_weights(sharded[part.path], own_weights)
+            _workarounds.load_weights(sharded[part.path], own_weights)
             guard.guard(sharded[part.path])
             context.workload.add_tables(part.tables.values())
         if jit is not None:
@@ -100,7 +102,7 @@ def _own_random_numbers(place: MultiGpu) -> Iterator[None]:
         yield
 
 
-def _real_weights(part: Part) -> dict[str, torch.Tensor]:
+def _real_weights(part: Shardable) -> dict[str, torch.Tensor]:
     return {
         key: tensor
         for key, tensor in part.module.state_dict().items()

@@ -11,13 +11,13 @@ from unittest import mock
 import pytest
 import torch
 
-from pytest_recbench.clock import Clock
-from pytest_recbench.launch.machine import this_machine
-from pytest_recbench.launch.order import Errand
-from pytest_recbench.measure.cuda import CudaDevice
-from pytest_recbench.measure.passes import Counts, Passes
-from pytest_recbench.measure.step import Step
-from pytest_recbench.measure.workload import Workload
+from pytest_recbench._core.clock import Clock
+from pytest_recbench._ipc.rank_config import LaunchOptions
+from pytest_recbench._launch.machine import this_machine
+from pytest_recbench._measure.devices.cuda import CudaDevice
+from pytest_recbench._measure.passes import Counts, Passes
+from pytest_recbench._measure.step import Step
+from pytest_recbench._measure.workload import Workload
 
 MS, MB = 10**6, 2**20
 
@@ -74,11 +74,11 @@ def queue(monkeypatch):
     return queue
 
 
-def measure(function, **errand):
+def measure(function, **options):
     alone = mock.Mock(agree=lambda topic, value=None: [value])
     step = Step(function, (), 100, None, None, None)
     counts = Counts(warmup=0, steps=200, min_steps=1, smoke=False)
-    return Passes(CudaDevice(0), alone, Workload(), Errand(**errand)).run(
+    return Passes(CudaDevice(0), alone, Workload(), LaunchOptions(**options)).run(
         {None: step}, counts, memory=True
     )[0]
 

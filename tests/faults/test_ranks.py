@@ -100,7 +100,7 @@ def test_slow_peer_is_no_fault(recbench, multi_gpu):
     time.sleep(5.5 * multi_gpu.rank)
     recbench(int, warmup=0, steps=1)
 
-def test_keeper_killed(multi_gpu):
+def test_fork_server_killed(multi_gpu):
     multi_gpu.barrier()
     if multi_gpu.rank == 0:
         os.kill(os.getppid(), signal.SIGKILL)
@@ -145,7 +145,7 @@ def run(project):
         ("test_different_numbers", "failed", ["The ranks disagree", "rank 1 waits", "'n1'"]),
         ("test_different_steps", "failed", ["The ranks disagree", "steps=1", "steps=2"]),
         ("test_one_measures_and_one_waits", "failed", ["disagree", "rank 1 waits in a collective"]),
-        ("test_keeper_killed", "failed", ["the process that supervises a rank was killed"]),
+        ("test_fork_server_killed", "failed", ["the process that supervises a rank was killed"]),
     ],
 )
 def test_the_first_cause_is_reported_promptly(run, test, outcome, phrases):

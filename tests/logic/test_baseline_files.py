@@ -6,9 +6,7 @@ import re
 
 import pytest
 
-from pytest_recbench import values
-from pytest_recbench.errors import BaselineError, RecbenchError
-from pytest_recbench.judge.baseline_format import (
+from pytest_recbench._baselines.baseline_format import (
     BaselineFile,
     Entry,
     Stored,
@@ -16,8 +14,10 @@ from pytest_recbench.judge.baseline_format import (
     parse,
     render,
 )
-from pytest_recbench.judge.profile import Profile
-from pytest_recbench.judge.store import BaselineStore
+from pytest_recbench._baselines.store import BaselineStore
+from pytest_recbench._core import validate
+from pytest_recbench._core.hardware_profile import HardwareProfile
+from pytest_recbench.errors import BaselineError, RecbenchError
 
 # Format 1, as released. Every later version must read it.
 CLEAN = """\
@@ -42,7 +42,7 @@ CLEAN = """\
   }
 }
 """
-PROFILE = Profile("cpu", "gloo", "Abacus", 2, 1)
+PROFILE = HardwareProfile("cpu", "gloo", "Abacus", 2, 1)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_numbers_as_other_tools_write_them():
 def test_spellings_of_a_tolerance(typed):
     file = parse(CLEAN.replace('"tolerance": 0.1', f'"tolerance": {json.dumps(typed)}').encode())
     kept = file.benchmarks["test_é[a]"].metrics["qps"].tolerance
-    assert (kept, values.fraction("it", kept)) == (typed, pytest.approx(0.1))
+    assert (kept, validate.fraction("it", kept)) == (typed, pytest.approx(0.1))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_spellings_of_a_tolerance(typed):
 )
 def test_doubtful_tolerances_are_refused(typed):
     with pytest.raises(RecbenchError, match="the tolerance"):
-        values.fraction("the tolerance", typed)
+        validate.fraction("the tolerance", typed)
 
 
 BROKEN = {

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from pytest_recbench.judge.causes import Comparison, rank_causes
-from pytest_recbench.stack.breakdown import RankProfile, Share, stack_profiles
+from pytest_recbench._aggregate.breakdown import RankBreakdown, Share, stack_breakdowns
+from pytest_recbench._judge.causes import Comparison, rank_causes
 
 USUAL = [Share("operator", f"op{n}", ms, 1, 0, "f") for n, ms in enumerate([4, 2, 1, 1, 1, 1])]
 REDUCE = Share("collective", "allreduce", 0, 1, 1, "f")
@@ -13,9 +13,9 @@ TIMING = {"latency_p50_ms"}
 
 
 def breakdown(*ranks, wait=(1, 1), held=10):
-    return stack_profiles(
+    return stack_breakdowns(
         [
-            RankProfile(sum(share.ms for share in shares), ms, held, [*shares])
+            RankBreakdown(sum(share.ms for share in shares), ms, held, [*shares])
             for shares, ms in zip(ranks * (2 // len(ranks)), wait, strict=True)
         ]
     )

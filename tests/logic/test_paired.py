@@ -7,11 +7,12 @@ from collections import Counter
 
 import pytest
 
-from pytest_recbench.judge.paired import log_ratio, paired_test
-from pytest_recbench.judge.student import t_quantile
-from pytest_recbench.launch.referee import TURN, Referee
-from pytest_recbench.launch.umpire import BASE, OURS, Umpire
-from pytest_recbench.metrics import METRICS
+from pytest_recbench._core.metrics import METRICS
+from pytest_recbench._ipc import messages
+from pytest_recbench._judge.paired import log_ratio, paired_test
+from pytest_recbench._judge.student import t_quantile
+from pytest_recbench._launch.rank_monitor import RankMonitor
+from pytest_recbench._launch.turn_scheduler import BASE, OURS, TurnScheduler
 from pytest_recbench.results import BenchmarkResult, Measurement
 
 P50, QPS = METRICS["latency_p50_ms"], METRICS["qps"]
@@ -72,20 +73,20 @@ def test_drift_and_a_burst_leave_the_latency_alone_but_a_stall_counts_in_qps():
 
 def play(plans, first):
     """Each plan maps a measurement to the turns it wants. Returns the turns that were given."""
-    umpire, taken, given = Umpire(first), Counter(), []
+    scheduler, taken, given = TurnScheduler(first), Counter(), []
     keys = {side: list(plan) for side, plan in enumerate(plans)}
     while asks := {
-        side: {"key": own[0], "wanted": taken[side, own[0]] < plans[side][own[0]]}
+        side: messages.TurnRequest(own[0], taken[side, own[0]] < plans[side][own[0]])
         for side, own in keys.items()
         if own
     }:
-        answers = umpire.decide(asks)
+        answers = scheduler.decide(asks)
         assert answers
-        assert sum(answer["go"] for answer in answers.values()) <= 1
+        assert sum(answer.go for answer in answers.values()) <= 1
         for side, answer in answers.items():
-            if answer["go"]:
+            if answer.go:
                 taken[side, keys[side][0]] += 1
-                given.append((side, keys[side][0], answer["shared"]))
+                given.append((side, keys[side][0], answer.shared))
             else:
                 keys[side].pop(0)
     return given
@@ -108,12 +109,12 @@ def test_any_two_sides_finish_with_all_their_turns_and_equal_shared_ones(seed):
 
 
 def test_the_other_sides_turn_does_not_count_against_the_timeout():
-    referee = Referee(1, timeout=10, now=0, command=lambda message: None)
-    referee.hear({"kind": "phase", "rank": 0, "phase": "setup"})
-    referee.hear({"kind": "agree", "rank": 0, "topic": TURN, "value": {"key": "a"}})
-    referee.advance(100)
-    referee.grant({"go": True})
-    referee.advance(109)
-    assert not referee.is_over
-    referee.advance(111)
-    assert referee.culprit.kind == "timeout"
+    monitor = RankMonitor(1, timeout=10, now=0, command=lambda message: None)
+    monitor.handle(messages.Phase(0, "setup"))
+    monitor.handle(messages.Agree(0, messages.TURN, ["a", True]))
+    monitor.advance(100)
+    monitor.grant(messages.TurnAnswer(go=True, shared=True))
+    monitor.advance(109)
+    assert not monitor.is_over
+    monitor.advance(111)
+    assert monitor.first_problem.kind == "timeout"

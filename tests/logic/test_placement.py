@@ -1,15 +1,16 @@
-"""Devices, profiles and seats, on described machines."""
+"""Devices, profiles and allocations, on described machines."""
 
 import random
 from types import SimpleNamespace
 
 import pytest
 
+from pytest_recbench._core.markers import Spec
+from pytest_recbench._core.resources import Demand, Gpu, Machine
+from pytest_recbench._launch.leases import lease
+from pytest_recbench._launch.machine import cpu_model
+from pytest_recbench._launch.placement import CannotRunHere, Host, allocate, place
 from pytest_recbench.errors import RecbenchError
-from pytest_recbench.hooks.marker import Spec
-from pytest_recbench.launch.leases import lease
-from pytest_recbench.launch.machine import Gpu, Machine, cpu_model
-from pytest_recbench.launch.placement import CannotRunHere, Demand, Site, place, seats
 
 
 def machine(cores=16, gpus=0, tokens=None):
@@ -23,7 +24,7 @@ def machine(cores=16, gpus=0, tokens=None):
 def placed(on, marker="auto", option="auto", share=False, label=None, ranks=2, **spec):
     settings = SimpleNamespace(device=option, share_gpus=share, profile=label)
     spec = Spec(**{"timed": True, "whole_body": False, "device": marker, **spec})
-    return place(spec, settings, [Site(on, tuple(range(ranks)))])
+    return place(spec, settings, [Host(on, tuple(range(ranks)))])
 
 
 @pytest.mark.parametrize(
@@ -50,14 +51,14 @@ def test_device_and_profile(gpus, options, profile):
 def test_missing_gpus_skip_for_the_marker_and_fail_for_the_option():
     with pytest.raises(CannotRunHere, match="--recbench-share-gpus"):
         placed(machine(gpus=1), marker="cuda")
-    with pytest.raises(RecbenchError, match="1 can be seen"):
+    with pytest.raises(RecbenchError, match="torch sees 1 GPU"):
         placed(machine(gpus=1), option="cuda")
 
 
 def test_a_gpu_comes_with_its_share_of_cores_and_an_untimed_test_leases_none():
     timed, untimed = placed(machine(gpus=8)), placed(machine(gpus=8), timed=False)
-    assert timed.demand(timed.sites[0]) == Demand(ranks=2, threads=1, cores=4, gpus=2)
-    assert untimed.demand(untimed.sites[0]) == Demand(ranks=2, threads=1, cores=0, gpus=2)
+    assert timed.demand(timed.hosts[0]) == Demand(ranks=2, threads=1, cores=4, gpus=2)
+    assert untimed.demand(untimed.hosts[0]) == Demand(ranks=2, threads=1, cores=0, gpus=2)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -65,8 +66,8 @@ def test_ranks_share_a_cpu_only_when_there_are_too_few(seed):
     rng = random.Random(seed)
     on, ranks, threads = machine(rng.randint(1, 12)), rng.randint(1, 8), rng.randint(1, 3)
     placement = placed(on, ranks=ranks, threads=threads)
-    demand = placement.demand(placement.sites[0])
-    cpus = [seat.cpus for seat in seats(demand, on.cores[: demand.cores], [])]
+    demand = placement.demand(placement.hosts[0])
+    cpus = [allocation.cpus for allocation in allocate(demand, on.cores[: demand.cores], [])]
     taken = [cpu for own in cpus for cpu in own]
     assert len(cpus) == ranks
     assert all(len(own) >= min(threads, on.cpu_count) for own in cpus)
@@ -86,11 +87,11 @@ def test_gpu_leases_are_by_identity_whatever_each_run_can_see(tmp_path, monkeypa
     monkeypatch.setenv("RECBENCH_LOCK_DIR", str(tmp_path))
     with take(["4", "5"], 2) as first:
         with take(["5", "6", "7"], 2) as second:
-            assert [seat.gpu for seat in first + second] == ["4", "5", "6", "7"]
+            assert [allocation.gpu for allocation in first + second] == ["4", "5", "6", "7"]
         with pytest.raises(Waited), take(["5", "6"], 2):
             pass
     with take(["6"], 1) as shared:
-        assert [seat.gpu for seat in shared] == ["6", "6"]
+        assert [allocation.gpu for allocation in shared] == ["6", "6"]
 
 
 @pytest.mark.parametrize(

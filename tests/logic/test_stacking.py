@@ -6,10 +6,10 @@ import random
 import numpy
 import pytest
 
-from pytest_recbench.plain import from_plain, to_plain
+from pytest_recbench._aggregate.launches import spread, stack_launches
+from pytest_recbench._aggregate.ranks import drift, reduce_ranks, stack_ranks
+from pytest_recbench._core.serialize import from_plain, to_plain
 from pytest_recbench.results import Measurement, RankSample
-from pytest_recbench.stack.launches import spread, stack_launches
-from pytest_recbench.stack.ranks import drift, reduce_ranks, stack_ranks
 
 MS = 10**6
 

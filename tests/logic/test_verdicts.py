@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_recbench.judge.baseline_format import BaselineFile, Entry, Stored, parse, render
-from pytest_recbench.judge.evidence import Evidence
-from pytest_recbench.judge.recording import updated_entry
-from pytest_recbench.judge.rules import Rules
-from pytest_recbench.judge.store import Baseline
-from pytest_recbench.judge.verdicts import judge
-from pytest_recbench.metrics import METRICS, Limit
+from pytest_recbench._baselines.baseline_format import BaselineFile, Entry, Stored, parse, render
+from pytest_recbench._baselines.entries import updated_entry
+from pytest_recbench._baselines.store import Baseline
+from pytest_recbench._core.metrics import METRICS, Limit
+from pytest_recbench._judge.launch_figures import LaunchFigures
+from pytest_recbench._judge.rules import Rules
+from pytest_recbench._judge.verdicts import judge
 from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
 
 RULES = Rules({}, {}, {}, gate_timings=True, max_launches=8)
@@ -245,7 +245,9 @@ def test_slowing_every_launch_never_weakens_the_finding(seed):
     order = ["within", "unsure", "beyond"]
     findings = [
         order.index(
-            Evidence(METRICS[P50], [f * factor for f in figures], 8, (), noise).weigh("max", 1.1)
+            LaunchFigures(METRICS[P50], [f * factor for f in figures], 8, (), noise).weigh(
+                "max", 1.1
+            )
         )
         for factor in (0.1, 1, 1.3, 2, 4, 50)
     ]

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_recbench.judge import breakdown_store
-from pytest_recbench.judge.baseline_format import parse, render
-from pytest_recbench.judge.profile import Profile
-from pytest_recbench.judge.store import BaselineStore
-from pytest_recbench.plain import to_plain
-from pytest_recbench.report.results_file import read_results, render_results
+from pytest_recbench._baselines import breakdown_store
+from pytest_recbench._baselines.baseline_format import parse, render
+from pytest_recbench._baselines.store import BaselineStore
+from pytest_recbench._core.hardware_profile import HardwareProfile
+from pytest_recbench._core.serialize import to_plain
+from pytest_recbench._report.results_file import read_results, render_results
 
 FORMAT_1 = Path(__file__).with_name("format1")
 RESULTS = ["recorded.json", "regressed.json", "against.json"]
@@ -49,7 +49,7 @@ def test_baselines_are_written_back_byte_for_byte(folder):
 
 def test_breakdowns_are_those_of_the_run_that_recorded_them():
     store = BaselineStore(FORMAT_1 / "baselines", FORMAT_1)
-    profile = Profile("cpu", "gloo", "any", 2, 1, label="frozen")
+    profile = HardwareProfile("cpu", "gloo", "any", 2, 1, label="frozen")
     lines = (store.folder / profile.name / "test_suite.breakdown.jsonl").read_text().splitlines()
     assert len(lines) == 9
     for key, stored in map(json.loads, lines[1:]):

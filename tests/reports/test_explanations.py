@@ -37,7 +37,7 @@ def test_waiting_for_a_late_peer_is_not_a_ranks_own_work(project):
     assert breakdown["work_ms"][0] < 100 < breakdown["work_ms"][1]
 
 
-def test_a_pass_is_not_profiled_and_a_recording_is(runs):
+def test_a_pass_is_not_broken_down_and_a_recording_is(runs):
     assert runs.bad.benchmark("test_same")["breakdown"] is None
     assert runs.good.benchmark("test_same")["breakdown"]["work_ms"] == [10, 10]
 
@@ -76,7 +76,7 @@ def test_a_crash_under_the_profiler_loses_no_recording(project):
         def count(multi_gpu):
             Path(f"{os.getpid()}.rank").touch()
     """)
-    assert "test_it could not be profiled" in project.record().succeeded().output
+    assert "No breakdown of test_it could be taken" in project.record().succeeded().output
     assert "test_it" in project.baseline("timing")
 
 

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 from markdown_it import MarkdownIt
 
-from pytest_recbench.report.markdown import render_markdown
-from pytest_recbench.report.results_file import read_results, render_results
+from pytest_recbench._report.markdown import render_markdown
+from pytest_recbench._report.results_file import read_results, render_results
 
 
 def table_of(run):

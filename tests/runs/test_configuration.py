@@ -3,7 +3,6 @@
 import os
 
 import pytest
-import torch
 
 BAD_MARKERS = {
     "wolrd_size=2": "unknown argument 'wolrd_size'. Did you mean 'world_size'?",
@@ -136,8 +135,8 @@ def test_cuda(): pass
 
 def test_too_few_gpus_mean_cpu_or_a_skip_and_it_is_said(project):
     run = project.tests(DEVICES).run(device=None).succeeded()
-    run.check("test_cuda", "skipped", "need a GPU each")
-    assert f"need a GPU each, and {torch.cuda.device_count()} can be seen" in run.output
+    run.check("test_cuda", "skipped", "each rank needs a GPU of its own")
+    assert run.output.count("The ranks ran on CPU with Gloo, because") == 1
 
 
 def test_demanding_cuda_fails_without_the_gpus(project):

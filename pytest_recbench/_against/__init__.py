@@ -1,0 +1,1 @@
+"""The base of `--recbench-against`: its checkout, and the pytest that starts its ranks."""

@@ -1,0 +1,1 @@
+"""Pure functions that combine ranks into a result, and launches into one figure."""

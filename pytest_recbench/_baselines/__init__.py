@@ -1,0 +1,1 @@
+"""The formats of baseline files, and their storage."""

@@ -1,0 +1,111 @@
+"""From launches to the entries that an update stores."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_recbench._aggregate.launches import by_metric, recorded_spread, typical
+from pytest_recbench._baselines.baseline_format import Entry, Stored
+from pytest_recbench._core.metrics import METRICS, Metric
+from pytest_recbench.results import Measurement
+
+_NOISY_SPREAD = {"timing": 0.2, "exact": 0.01}
+
+
+def rounded(metric: Metric, figure: float) -> float:
+    if metric.kind == "timing" or figure != round(figure):
+        figure = float(f"{figure:.{4 if metric.kind == 'timing' else 6}g}")
+    return round(figure) if figure == round(figure) and abs(figure) < 1e15 else figure
+
+
+def plan_summary(plan: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Tables by placement, which takes a line or two in a baseline."""
+    summary: dict[str, list[str]] = {}
+    for table, placed in sorted(plan.items()):
+        ranks = ",".join(map(str, placed["ranks"]))
+        placement = f"{placed['sharding']}, {placed['kernel']}, ranks {ranks}"
+        summary.setdefault(placement, []).append(table)
+    return summary
+
+
+def _recorded_state(launches: Sequence[Measurement]) -> dict[str, float]:
+    return {
+        name: float(f"{statistics.median(figures):.3g}")
+        for name in ("python_ms", "copy_ms", "others_share")
+        if (figures := [each.machine[name] for each in launches if name in each.machine])
+    }
+
+
+def recordable(launches: Sequence[Measurement]) -> list[Metric]:
+    first = launches[0]
+    slowed = any(launch.slowed_by for launch in launches)
+    return [
+        metric
+        for name, metric in first.definitions.items()
+        if name in first.result.metrics
+        and not (metric.kind == "timing" and slowed)
+        and not (metric.kind == "timing" and first.is_variant and metric not in first.custom)
+    ]
+
+
+def typed_only(entry: Entry | None) -> Entry:
+    """What people typed into an entry, without what was measured."""
+    metrics = {}
+    for name, stored in (entry or Entry()).metrics.items():
+        typed = Stored(tolerance=stored.tolerance, min=stored.min, max=stored.max)
+        if typed != Stored():
+            metrics[name] = replace(typed, better=stored.better)
+    return Entry(metrics)
+
+
+def retired_entry(old: Entry | None, is_profile: bool) -> Entry | None:
+    """For a measurement that its test no longer takes."""
+    return old and typed_only(old)
+
+
+def noisy_metrics(launches: Sequence[Measurement]) -> list[str]:
+    """Those whose recording is too unsteady to catch much."""
+    all_figures = by_metric([launch.result.metrics for launch in launches])
+    return [
+        metric.name
+        for metric in recordable(launches)
+        if (metric.tolerance is not None or metric.name not in METRICS)
+        and (recorded_spread(metric.name, all_figures[metric.name]) or 0)
+        > _NOISY_SPREAD[metric.kind]
+    ]
+
+
+def updated_entry(
+    launches: Sequence[Measurement], old: Entry | None, is_profile: bool
+) -> Entry | None:
+    """The entry for one of the two files, with all that people typed into the old one."""
+    first = launches[0]
+    measured = [
+        metric
+        for metric in recordable(launches)
+        if metric.belongs_to_profile(first.result.device) == is_profile
+    ]
+    slowed = any(launch.slowed_by for launch in launches)
+    if not measured:
+        return None if slowed else retired_entry(old, is_profile)
+    # On CUDA, memory shares a file with timings that a run under a tracer must leave alone.
+    keeps_timings = slowed and is_profile and old is not None and old.workload == first.workload
+    metrics = dict(old.metrics if old and keeps_timings else typed_only(old).metrics)
+    all_figures = by_metric([launch.result.metrics for launch in launches])
+    for metric in measured:
+        figures = all_figures[metric.name]
+        noise = recorded_spread(metric.name, figures)
+        metrics[metric.name] = replace(
+            metrics.get(metric.name, Stored()),
+            value=rounded(metric, typical(metric.name, figures)),
+            spread=None if noise is None else float(f"{noise:.2g}"),
+            launches=len(figures),
+            definition=metric.definition,
+            better=None if metric.name in METRICS else metric.better,
+        )
+    state = _recorded_state(launches) if is_profile and not slowed else {}
+    state = dict(old.machine) if old and keeps_timings else state
+    return Entry(metrics, plan_summary(first.result.plan), first.versions, first.workload, state)

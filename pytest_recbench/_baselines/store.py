@@ -1,0 +1,162 @@
+"""Baseline files on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_recbench._baselines.baseline_format import BaselineFile, Entry, parse, render
+from pytest_recbench._core.files import write_atomically, write_lock
+from pytest_recbench._core.hardware_profile import HardwareProfile
+from pytest_recbench._core.metrics import KINDS, MB, METRICS, Metric
+from pytest_recbench.errors import BaselineError, RecbenchError
+
+_MAX_BYTES = 32 * MB
+
+EntryUpdate = Callable[[Entry | None, bool], Entry | None]
+"""From the old entry, and whether it is the profile's, to the new one. None leaves it alone,
+and an entry with no metrics is removed."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What is stored for one benchmark."""
+
+    device: str
+    portable: Entry | None = None
+    of_profile: Entry | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entry in (self.portable, self.of_profile) if entry]
+
+    @property
+    def has_figures(self) -> bool:
+        return any(each.value is not None for e in self.entries for each in e.metrics.values())
+
+    def own_metrics(self) -> dict[str, Metric]:
+        """Those that came from `recbench.record`."""
+        return {
+            name: Metric(name, kind, "lower" if stored.better == "lower" else "higher", None)
+            for kind, entry in zip(KINDS, (self.portable, self.of_profile), strict=True)
+            for name, stored in (entry or Entry()).metrics.items()
+            if name not in METRICS
+        }
+
+    def home_of(self, metric: Metric) -> Entry | None:
+        return self.of_profile if metric.belongs_to_profile(self.device) else self.portable
+
+
+@dataclass(frozen=True)
+class BaselinePair:
+    """The two files of one test file on one machine."""
+
+    device: str
+    portable: BaselineFile
+    of_profile: BaselineFile
+
+    def __getitem__(self, key: str) -> Baseline:
+        files = (self.portable, self.of_profile)
+        return Baseline(self.device, *(file.benchmarks.get(key) for file in files))
+
+    def of_test(self, test: str) -> dict[str, Baseline]:
+        """One for each measurement that the test has in either file."""
+        keys = {*self.portable.benchmarks, *self.of_profile.benchmarks}
+        return {key: self[key] for key in keys if key == test or key.startswith(f"{test}#")}
+
+
+class BaselineStore:
+    def __init__(self, folder: Path, rootdir: Path) -> None:
+        self.folder = folder
+        self._rootdir = rootdir
+        # A file of 500 benchmarks is read 500 times, and must not be parsed as often.
+        self._parsed: dict[Path, tuple[bytes, BaselineFile]] = {}
+
+    def path(self, folder: str, test_file: Path) -> Path:
+        parts = Path(os.path.relpath(test_file, self._rootdir)).with_suffix(".json").parts
+        return self.folder.joinpath(folder, *("_up_" if part == ".." else part for part in parts))
+
+    def load(self, profile: HardwareProfile, test_file: Path) -> BaselinePair:
+        return BaselinePair(
+            profile.device,
+            self._read(self.path(profile.family, test_file), profile, is_profile=False),
+            self._read(self.path(profile.name, test_file), profile, is_profile=True),
+        )
+
+    def update(
+        self, profile: HardwareProfile, test_file: Path, updates: Mapping[str, EntryUpdate]
+    ) -> None:
+        self.load(profile, test_file)  # if either file is broken, neither is touched
+        for is_profile, folder in ((False, profile.family), (True, profile.name)):
+            path = self.path(folder, test_file)
+            try:
+                with write_lock(path):
+                    entries = self._read(path, profile, is_profile).benchmarks
+                    changed = {
+                        key: entry
+                        for key, update in updates.items()
+                        if (entry := update(entries.get(key), is_profile))
+                    }
+                    if changed:
+                        hardware = profile.hardware if is_profile else {}
+                        kept = {k: e for k, e in {**entries, **changed}.items() if e.metrics}
+                        file = BaselineFile(kept, hardware)
+                        self._parsed[path] = (write_atomically(path, render(file)), file)
+            except OSError as error:
+                raise BaselineError(
+                    f"cannot write the baseline file {path}: {error}. It is left as it was."
+                ) from None
+
+    def on_other_hardware(self, profile: HardwareProfile, test_file: Path, key: str) -> list[str]:
+        """Each other profile that has this benchmark, and how it differs from this one."""
+        found = []
+        for folder in sorted(self.folder.glob("*-*-*")):
+            # Another machine's broken file fails the tests there; here it only loses a hint.
+            with contextlib.suppress(RecbenchError, OSError):
+                file = self._parse(self.path(folder.name, test_file))
+                if folder.name != profile.name and key in file.benchmarks:
+                    differences = [
+                        f"{field} is {file.hardware[field]} there and {here} here"
+                        for field, here in profile.hardware.items()
+                        if file.hardware.get(field, here) != here
+                    ]
+                    found.append(f"{folder.name} ({'; '.join(differences) or 'its name differs'})")
+        return found
+
+    def _read(self, path: Path, profile: HardwareProfile, is_profile: bool) -> BaselineFile:
+        known = self._parsed.get(path, (b"", None))[1]
+        try:
+            file = self._parse(path)
+            if file is not known:
+                _check_homes(file, profile, is_profile)
+        except (RecbenchError, OSError) as error:
+            self._parsed.pop(path, None)
+            raise BaselineError(
+                f"cannot read the baseline file {path}: {error}\n"
+                "It is left as it was. Mend it, or delete it and record its benchmarks again."
+            ) from None
+        return file
+
+    def _parse(self, path: Path) -> BaselineFile:
+        try:
+            size = path.stat().st_size
+        except FileNotFoundError:
+            return BaselineFile()
+        if size > _MAX_BYTES:
+            raise RecbenchError(f"it has {size / MB:.0f} MB, and the limit is 32 MB")
+        content = path.read_bytes()
+        if path not in self._parsed or self._parsed[path][0] != content:
+            self._parsed[path] = (content, parse(content))
+        return self._parsed[path][1]
+
+
+def _check_homes(file: BaselineFile, profile: HardwareProfile, is_profile: bool) -> None:
+    """A limit typed into the wrong file would otherwise never be applied."""
+    for key, entry in file.benchmarks.items():
+        for name in entry.metrics:
+            if name in METRICS and METRICS[name].belongs_to_profile(profile.device) != is_profile:
+                home = profile.family if is_profile else profile.name
+                raise RecbenchError(f'"{key}" > {name} belongs in the file under {home}/')

@@ -1,0 +1,88 @@
+"""The command line. Exit status 1 is a failed gate or check, and 2 is an error."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from pytest_recbench._core.text import printable
+from pytest_recbench._report import exports
+from pytest_recbench.errors import RecbenchError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, extra = parser.parse_known_args(arguments)
+    if extra and options.command != "prune":
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    options.pytest_args = [word for word in extra if word != "--"]
+    try:
+        return int(importlib.import_module(f"pytest_recbench._cli.{options.command}").run(options))
+    except RecbenchError as error:
+        for line in f"recbench {options.command}: {error}".split("\n"):
+            print(printable(line), file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="recbench", description="Tools of pytest-recbench.")
+    parser.add_argument("--version", action="version", version=metadata.version("pytest-recbench"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=text, description=text, epilog=epilog, allow_abbrev=False
+        )
+
+    report = command("report", "make reports from a file of --recbench-json")
+    report.add_argument("results", type=Path)
+    _add_outputs(report)
+
+    compare = command("compare", "judge one results file against another, as a gate")
+    compare.add_argument("before", type=Path)
+    compare.add_argument("after", type=Path)
+    for flag, metavar, default in (
+        ("--tolerance", "SHARE", ""),
+        ("--gate", "all|exact", "all"),
+        ("--fail-on", "VERDICTS", "regressed,changed"),
+        ("--require", "timing,exact", "none"),
+    ):
+        text = f"as pytest's --recbench-{flag[2:]}"
+        compare.add_argument(flag, metavar=metavar, default=default, help=text)
+    compare.add_argument(
+        "--accept", metavar="GLOB", action="append", default=[], help="let these regress or change"
+    )
+    compare.add_argument("--json", type=Path, metavar="PATH", help="write the verdicts as results")
+    _add_outputs(compare)
+
+    accept = command("accept", "turn a results file from CI into baselines")
+    accept.add_argument("results", type=Path)
+    accept.add_argument("globs", nargs="*", metavar="GLOB", help="only the tests whose ids match")
+    accept.add_argument("--baselines", type=Path, metavar="DIR", help="default: that run's folder")
+    accept.add_argument("--all", action="store_true", help="also replace baselines that passed")
+
+    doctor = command("doctor", "check torch, FBGEMM, TorchRec, the devices and the noise")
+    doctor.add_argument("--quick", action="store_true", help="do not start ranks or measure noise")
+
+    prune = command(
+        "prune", "list the baselines of tests that no longer exist", "Other options go to pytest."
+    )
+    prune.add_argument("--remove", action="store_true", help="remove them too")
+    return parser
+
+
+def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--markdown", type=Path, metavar="PATH", help="for a PR comment")
+    parser.add_argument("--html", type=Path, metavar="PATH", help="one file, with plots")
+    parser.add_argument("--junit", type=Path, metavar="PATH", help="JUnit XML, with properties")
+    parser.add_argument(
+        "--export",
+        action="append",
+        default=[],
+        metavar="FORMAT=PATH",
+        help=f"for {', '.join(exports.names())} (may be repeated)",
+    )

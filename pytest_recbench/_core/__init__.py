@@ -1,0 +1,1 @@
+"""What every layer uses: options, markers, metrics, checks of input, and the operating system."""

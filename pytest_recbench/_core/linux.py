@@ -1,0 +1,91 @@
+"""The few Linux services that Python does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+from collections.abc import Collection
+
+from pytest_recbench._core.unpatched import Unpatched
+
+# A real-time signal, because users' code takes SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMIN + 7
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
+
+
+def die_with_parent(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving blocks of up to 32 MB back to the kernel, unless it is tuned."""
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not tuned and hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
+def children() -> list[int]:
+    pids = (int(name) for name in Unpatched.listdir("/proc") if name.isdigit())
+    return [pid for pid in pids if _stat(pid)[1:2] == [str(os.getpid())]]
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def idle_seconds(cpus: Collection[int]) -> float | None:
+    """Summed over these CPUs; None where the kernel, or a sandbox, does not tell."""
+    names = {f"cpu{cpu}" for cpu in cpus}
+    rows = [row.split() for row in read("/proc/stat").splitlines() if row.startswith("cpu")]
+    ticks = [int(row[4]) + int(row[5]) for row in rows if row[0] in names]
+    return (
+        sum(ticks) / os.sysconf("SC_CLK_TCK") if len(ticks) == len(names) and any(ticks) else None
+    )
+
+
+def threads() -> dict[int, str]:
+    """The id and the name of each thread of this process, Python's or not."""
+    tasks = Unpatched.listdir("/proc/self/task")
+    return {int(task): name for task in tasks if (name := read(f"/proc/self/task/{task}/comm"))}
+
+
+def pin(thread: int, cpus: Collection[int]) -> set[int]:
+    """Keep a thread to these CPUs, and return those it had; none for one that has ended."""
+    try:
+        before = os.sched_getaffinity(thread)
+        os.sched_setaffinity(thread, cpus or before)
+    except ProcessLookupError:
+        return set()
+    return before
+
+
+def resident_bytes() -> int:
+    return int(read("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def read(path: str) -> str:
+    """A file of the kernel's; empty where there is none."""
+    try:
+        with Unpatched.open(path) as file:
+            return file.readall().decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat after the name; none for a process that is gone."""
+    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()

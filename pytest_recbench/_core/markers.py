@@ -1,0 +1,152 @@
+"""The markers, and what they and a test's fixtures ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+from pytest_recbench._core import validate
+from pytest_recbench._core.metrics import Limit
+from pytest_recbench._core.options import DEVICES
+from pytest_recbench._core.pytest_internals import fixture_definitions
+from pytest_recbench.errors import RecbenchError
+
+perf_benchmark: pytest.MarkDecorator = pytest.mark.perf_benchmark
+"""Run a test on several ranks, measure it, and gate it. docs/reference.md lists the arguments."""
+
+WORLD_SIZE_PARAMETER = "_recbench_world_size"
+
+_LIMITS: dict[str, tuple[str, Literal["min", "max"]]] = {
+    "min_qps": ("qps", "min"),
+    "max_latency_ms": ("latency_p50_ms", "max"),
+    "max_p99_ms": ("latency_p99_ms", "max"),
+    "max_memory_mb": ("memory_peak_mb", "max"),
+}
+
+
+class Spec(NamedTuple):
+    """How one test runs on ranks."""
+
+    timed: bool  # False: a distributed unit test
+    whole_body: bool
+    world_size: int = 2
+    device: str = "auto"
+    threads: int = 1
+    timeout: float | None = None
+    limits: tuple[Limit, ...] = ()
+    tolerance: Mapping[str, float] = {}
+    samples: int | None = None
+    warmup: int | None = None
+    steps: int | None = None
+
+
+def _world_size(what: str, value: object) -> int | list[int]:
+    if not isinstance(value, list | tuple | range):
+        return validate.whole_number(what, value)
+    sizes = [validate.whole_number(what, size) for size in value]
+    if not sizes or len(set(sizes)) < len(sizes):
+        raise RecbenchError(f"{what} must list one or more different sizes, not {value!r}")
+    return sizes
+
+
+_Readers = dict[str, Callable[[str, Any], Any]]
+_PLACE_ARGUMENTS: _Readers = {
+    "world_size": _world_size,
+    "device": lambda what, value: validate.one_of(what, value, ("auto", *DEVICES)),
+    "threads": validate.whole_number,
+    "timeout": validate.positive_number,
+}
+_BENCHMARK_ARGUMENTS: _Readers = {
+    **_PLACE_ARGUMENTS,
+    **dict.fromkeys(_LIMITS, validate.non_negative_number),
+    "tolerance": validate.tolerances,
+    "samples": validate.whole_number,
+    "warmup": lambda what, value: validate.whole_number(what, value, least=0),
+    "steps": validate.whole_number,
+}
+_MARKERS = {"perf_benchmark": _BENCHMARK_ARGUMENTS, "multi_gpu": _PLACE_ARGUMENTS}
+
+
+def register_markers(config: pytest.Config) -> None:
+    for name, purpose in (
+        ("perf_benchmark", "run the test on several ranks, measure it, and gate it"),
+        ("multi_gpu", "run the test once on each of several ranks, untimed"),
+    ):
+        config.addinivalue_line("markers", f"{name}({', '.join(_MARKERS[name])}): {purpose}.")
+
+
+def marker_arguments(node: pytest.Item) -> dict[str, Any]:
+    """The checked arguments of all our markers on a test. The closest marker wins."""
+    arguments: dict[str, Any] = {}
+    for mark in _closest_first(node):
+        readers = _MARKERS.get(mark.name)
+        if readers is None:
+            continue
+        try:
+            if mark.args:
+                raise RecbenchError(
+                    f"arguments go by keyword, as in world_size=2, but it got {mark.args[0]!r}"
+                )
+            for name, value in mark.kwargs.items():
+                read = readers[validate.one_of("argument", name, readers)]
+                arguments.setdefault(name, None if value is None else read(name, value))
+        except RecbenchError as error:
+            raise RecbenchError(f"{mark.name} on {node.nodeid}: {error}") from None
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _closest_first(item: pytest.Item) -> Iterator[pytest.Mark]:
+    """pytest itself lists a parameter's marks after the function's, and a base class's first."""
+    yield from getattr(getattr(item, "callspec", None), "marks", ())
+    for node in reversed(item.listchain()):
+        yield from (
+            reversed(node.own_markers) if isinstance(node, pytest.Class) else node.own_markers
+        )
+
+
+def uses_fixture(item: pytest.Function, name: str) -> bool:
+    """Whether the test gets our fixture of that name, and not just one of its own."""
+    return any(
+        definition.func.__module__ == "pytest_recbench._session.fixtures"
+        and all(name in override.argnames for override in definitions[position + 1 :])
+        for definitions in [fixture_definitions(item, name)]
+        for position, definition in enumerate(definitions)
+    )
+
+
+def spec_of(item: pytest.Item) -> Spec | None:
+    """None for an ordinary test."""
+    if not isinstance(item, pytest.Function):
+        return None
+    markers = {mark.name for mark in item.iter_markers()}
+    has_recbench = uses_fixture(item, "recbench")
+    timed = has_recbench or "perf_benchmark" in markers
+    if not (timed or "multi_gpu" in markers or uses_fixture(item, "multi_gpu")):
+        return None
+    arguments = marker_arguments(item)
+    if isinstance(arguments.get("world_size"), list):
+        if not lists_world_sizes(item):
+            raise RecbenchError(
+                f"{item.nodeid}: a list of world sizes parametrizes the test, which pytest cannot "
+                "do for a unittest.TestCase or for a marker added later. Give one world_size."
+            )
+        arguments["world_size"] = item.callspec.params[WORLD_SIZE_PARAMETER]
+    limits = tuple(
+        Limit(metric, side, arguments.pop(name), f"the marker's {name}")
+        for name, (metric, side) in _LIMITS.items()
+        if name in arguments
+    )
+    return Spec(timed, timed and not has_recbench, limits=limits, **arguments)
+
+
+def lists_world_sizes(item: pytest.Item) -> bool:
+    return hasattr(item, "callspec") and WORLD_SIZE_PARAMETER in item.callspec.params
+
+
+def name_in_file(item: pytest.Item) -> str:
+    """The test's id without its file. Unlike the node id, xdist's groups do not change it."""
+    chain = item.listchain()
+    start = max(index for index, node in enumerate(chain) if isinstance(node, pytest.File))
+    return "::".join(node.name for node in chain[start + 1 :])

@@ -1,0 +1,73 @@
+"""Every private part of pytest that we use. Check this file when pytest is upgraded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import _pytest.runner
+import _pytest.terminal
+import pytest
+
+TerminalReporter = _pytest.terminal.TerminalReporter
+
+
+def run_phases(item: pytest.Item) -> None:
+    """Set up, call and tear down, with no plugin's loop around them."""
+    _pytest.runner.runtestprotocol(item, nextitem=None)
+
+
+def fixture_definitions(item: pytest.Function, name: str) -> Sequence[Any]:
+    """From the outermost to the one that overrides all others."""
+    return item._fixtureinfo.name2fixturedefs.get(name, ())
+
+
+def skip_at_the_test(reason: str) -> NoReturn:
+    """The report then points at the test, and not at our code."""
+    raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def global_captures(config: pytest.Config) -> list[Any]:
+    """pytest's capture of stdin, stdout and stderr; None for each that it does not capture."""
+    manager = config.pluginmanager.getplugin("capturemanager")
+    capturing = getattr(manager, "_global_capturing", None)
+    return [getattr(capturing, name, None) for name in ("in_", "out", "err")]
+
+
+def uncaptured_descriptors(config: pytest.Config) -> list[int]:
+    """Where stdin, stdout and stderr led before pytest captured them."""
+    return [
+        getattr(capture, "targetfd_save", descriptor)
+        for descriptor, capture in enumerate(global_captures(config))
+    ]
+
+
+def capture_into(config: pytest.Config, stdout: int, stderr: int) -> None:
+    """Keep pytest's objects, since logging handlers hold them, but swap the files beneath."""
+    for descriptor, capture in zip((stdout, stderr), global_captures(config)[1:], strict=True):
+        if hasattr(capture, "targetfd"):
+            os.dup2(descriptor, capture.tmpfile.fileno(), inheritable=False)
+
+
+def remove_listeners(hook: Any) -> None:
+    for plugin in {id(impl.plugin): impl.plugin for impl in hook.get_hookimpls()}.values():
+        hook._remove_plugin(plugin)
+
+
+def temp_path_factory(config: pytest.Config) -> pytest.TempPathFactory:
+    factory = getattr(config, "_tmp_path_factory", None)
+    return factory or pytest.TempPathFactory.from_config(config, _ispytest=True)
+
+
+def set_temp_folder(config: pytest.Config, folder: Path) -> None:
+    temp_path_factory(config)._basetemp = folder
+
+
+def stop_writing_junit(config: pytest.Config) -> None:
+    from _pytest.junitxml import xml_key
+
+    if xml_key in config.stash:
+        config.pluginmanager.unregister(config.stash[xml_key])
+        del config.stash[xml_key]

@@ -1,0 +1,1 @@
+"""The connection between our processes, and every message as a typed record."""

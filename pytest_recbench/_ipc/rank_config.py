@@ -1,0 +1,41 @@
+"""What a rank is told when it starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """What is wanted of a launch, beyond what its test says."""
+
+    min_steps: int = 1
+    is_paired: bool = False  # it takes turns with another set of ranks
+    has_own_cpus: bool = False
+    explains: bool = False  # it breaks each step down after timing it
+    trace_prefix: str | None = None  # it traces each step too; memory snapshots go to this path
+    is_base: bool = False
+    verifies: bool = False  # the base's ranks check which code they have loaded
+    trees: str | None = None  # for the base's ranks: a file that says where each side's code is
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    test: int  # its place among the session's distributed tests
+    start: str  # "fork" or "spawn"
+    hash_seed: str
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node: int
+    device: str
+    backend: str
+    visible_gpus: list[str]  # those of this rank's node, as CUDA_VISIBLE_DEVICES spells them
+    gpu_index: int
+    threads: int
+    cpus: list[int]  # empty: not pinned
+    store: str  # where the ranks meet: a file, or host:port/prefix
+    temp_path: str
+    shared_path: str
+    options: LaunchOptions

@@ -1,0 +1,1 @@
+"""Verdicts, the rule for when launches are enough, and the causes of a regression."""

@@ -1,0 +1,152 @@
+"""One metric against one thing: a fixed limit, a stored figure, or the base's launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from pytest_recbench._aggregate.launches import typical
+from pytest_recbench._baselines.baseline_format import Stored
+from pytest_recbench._baselines.entries import rounded
+from pytest_recbench._core.metrics import RATIOS, Kind, Limit, Verdict
+from pytest_recbench._judge.launch_figures import LaunchFigures, Position, Side
+from pytest_recbench._judge.paired import paired_test
+
+_VERDICT_OF: dict[Position, Verdict] = {
+    "within": "pass",
+    "beyond": "regressed",
+    "unsure": "inconclusive",
+}
+_HIDDEN_SLOWDOWN = 0.4  # beyond the tolerance: a pass must at least rule this out
+
+
+class Tolerance(NamedTuple):
+    share: float
+    source: str
+
+
+@dataclass(frozen=True)
+class Check:
+    metric: str
+    kind: Kind
+    against: Literal["baseline", "limit"]
+    verdict: Verdict
+    measured: float | None = None  # None: the baseline has it, and this run does not
+    by_launch: tuple[float, ...] = ()
+    settled: bool = True  # False: another launch could change the verdict
+    side: Side | None = None
+    bound: float | None = None
+    source: str | None = None  # of the tolerance or the limit
+    tolerance: float | None = None
+    baseline: float | None = None
+    baseline_spread: float | None = None
+    change: float | None = None
+    interval: tuple[float, float] | None = None  # of the change, at 90%
+    paired_changes: tuple[float, ...] = ()  # from the base, in each launch
+    fails: bool = False  # the test, under the user's options
+
+    @property
+    def is_comparison(self) -> bool:
+        """A fixed limit is none: it holds when the baseline is missing, and would hide that."""
+        if self.against == "limit":
+            return self.metric in RATIOS
+        return self.verdict not in ("new", "changed")
+
+
+def uncompared(launched: LaunchFigures, verdict: Verdict) -> Check:
+    metric, figures = launched.metric, tuple(launched.figures)
+    return Check(
+        metric.name, metric.kind, "baseline", verdict, typical(metric.name, figures), figures
+    )
+
+
+def against_limit(launched: LaunchFigures, limit: Limit) -> Check:
+    position = launched.weigh(limit.side, limit.value)
+    excused = launched.excused(limit.side)
+    is_ever_kept = (
+        min(excused) <= limit.value if limit.side == "max" else max(excused) >= limit.value
+    )
+    if len(excused) >= launched.max_launches and not is_ever_kept:
+        position = "beyond"  # however noisy the launches were
+    return replace(
+        uncompared(launched, _VERDICT_OF[position]),
+        against="limit",
+        settled=position != "unsure" or launched.is_explained_by_load(limit.side, limit.value),
+        side=limit.side,
+        bound=limit.value,
+        source=limit.source,
+    )
+
+
+def against_stored(launched: LaunchFigures, stored: Stored, tolerance: Tolerance) -> Check:
+    assert stored.value is not None
+    metric, value = launched.metric, stored.value
+    check = _with_baseline(launched, value, tolerance)
+    assert check.measured is not None and check.side and check.bound is not None
+    launched = replace(
+        launched,
+        # Rounded like the baseline, or an unchanged count could exceed a tolerance of zero.
+        figures=[rounded(metric, figure) for figure in launched.figures],
+        recorded_spread=stored.spread,
+        recorded_launches=stored.launches or 1,
+    )
+    interval = launched.interval(value)
+    worse = launched.weigh(check.side, check.bound, tolerance.share)
+    if worse == "within" and interval and _may_hide_a_slowdown(launched, interval, tolerance.share):
+        worse = "unsure"
+    good_side: Side = "min" if check.side == "max" else "max"
+    better = launched.weigh(good_side, 2 * value - check.bound, tolerance.share)
+    # A possible improvement earns more launches only where they are likely to confirm it.
+    gain = abs(typical(metric.name, launched.excused(good_side)) - value)
+    needed = abs(check.bound - value) + 2 * (stored.spread or 0) * abs(value)
+    return replace(
+        check,
+        verdict="improved" if better == "beyond" else _VERDICT_OF[worse],
+        settled=better == "beyond"
+        or launched.is_explained_by_load(check.side, check.bound)
+        or (worse != "unsure" and not (better == "unsure" and gain > needed)),
+        baseline_spread=stored.spread,
+        change=(check.measured - value) / abs(value) if value else None,
+        interval=interval,
+    )
+
+
+def against_base(
+    launched: LaunchFigures,
+    base: Sequence[float],
+    log_ratios: Sequence[float],
+    tolerance: Tolerance,
+) -> Check:
+    metric = launched.metric
+    test = paired_test(metric, log_ratios, tolerance.share)
+    return replace(
+        _with_baseline(launched, typical(metric.name, base), tolerance),
+        verdict=test.verdict,
+        settled=test.settled,
+        change=test.change,
+        interval=test.interval,
+        paired_changes=tuple(map(math.expm1, log_ratios)),
+    )
+
+
+def _with_baseline(launched: LaunchFigures, value: float, tolerance: Tolerance) -> Check:
+    allowance = max(abs(value) * tolerance.share, launched.metric.floor)
+    is_upper = launched.metric.better == "lower"
+    return replace(
+        uncompared(launched, "pass"),
+        side="max" if is_upper else "min",
+        bound=value + allowance if is_upper else value - allowance,
+        source=tolerance.source,
+        tolerance=tolerance.share,
+        baseline=value,
+    )
+
+
+def _may_hide_a_slowdown(
+    launched: LaunchFigures, interval: tuple[float, float], tolerance: float
+) -> bool:
+    is_time = launched.metric.better == "lower"
+    worst = 1 + interval[1] if is_time else 1 / max(1 + interval[0], 1e-9)
+    return worst * launched.machine_speedup > 1 + tolerance + _HIDDEN_SLOWDOWN

@@ -1,0 +1,81 @@
+"""Chooses what a measurement's breakdown is compared with, and says so."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_recbench._core.metrics import RATIOS
+from pytest_recbench._judge.causes import Cause, Comparison, largest_parts, rank_causes
+from pytest_recbench._judge.verdicts import Judgement
+from pytest_recbench.results import Breakdown, Measurement
+
+_NOTABLE_SCALE = 1.1
+
+
+class Reference(NamedTuple):
+    label: str
+    breakdown: Breakdown
+    in_turns: bool = False
+    has_times: bool = True
+
+
+@dataclass(frozen=True)
+class Explanation:
+    title: str
+    causes: tuple[Cause, ...]
+    remark: str | None = None
+
+    @property
+    def lines(self) -> list[str]:
+        ranked = [f"  {place}. {cause}" for place, cause in enumerate(self.causes, 1)]
+        return [f"{self.title}:", *ranked, *([f"  {self.remark}"] if self.remark else [])]
+
+
+def explain(
+    judgement: Judgement,
+    measurement: Measurement,
+    reference: Reference | None,
+    siblings: Sequence[Measurement] = (),
+) -> Explanation | None:
+    """None where there is nothing to explain. `siblings` are all the test's measurements."""
+    regressed = {check.metric for check in judgement.checks if check.verdict == "regressed"}
+    context = {"plan": judgement.plan_changes, "versions": judgement.version_changes}
+    now = measurement.breakdown
+    if now is None:
+        causes = rank_causes(None, regressed, context) if regressed else ()
+        return (
+            Explanation("Likely causes", causes, "No breakdown of the step was taken.")
+            if causes
+            else None
+        )
+    if measurement.is_variant and regressed <= set(RATIOS):
+        first = next(
+            (each for each in siblings if each.result.name == measurement.variant_of), None
+        )
+        if first is None or first is measurement or first.breakdown is None:
+            return None
+        comparison = Comparison(now, first.breakdown, in_turns=True)
+        causes = rank_causes(comparison, (), {})
+        remark = None if causes else "Nothing stands out."
+        return Explanation(f"What it adds to {measurement.variant_of!r}", causes, remark)
+    if reference is None or not (regressed or _has_slowed(judgement)):
+        by_memory = bool(regressed) and all(name.startswith("memory_") for name in regressed)
+        causes = (*rank_causes(None, regressed, context), *largest_parts(now, by_memory))
+        remark = "There is no earlier breakdown to compare with." if regressed else None
+        return Explanation("The largest parts of the step", causes, remark) if causes else None
+    comparison = Comparison(now, reference.breakdown, reference.in_turns, reference.has_times)
+    causes = rank_causes(comparison, regressed, context)
+    remark = None
+    if not causes:
+        remark = "Nothing stands out."
+        if reference.has_times and comparison.scale > _NOTABLE_SCALE:
+            remark += (
+                f" Most parts are about {comparison.scale - 1:.0%} slower, as on a slower machine."
+            )
+    return Explanation(f"Likely causes, against {reference.label}", causes, remark)
+
+
+def _has_slowed(judgement: Judgement) -> bool:
+    return any(check.verdict == "inconclusive" for check in judgement.checks)

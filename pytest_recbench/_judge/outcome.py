@@ -1,0 +1,131 @@
+"""What became of one benchmark test. Every report is made from these."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_recbench._aggregate.launches import Series
+from pytest_recbench._baselines.store import Baseline
+from pytest_recbench._core.hardware_profile import HardwareProfile
+from pytest_recbench._core.metrics import VERDICTS
+from pytest_recbench._core.serialize import from_plain, to_plain
+from pytest_recbench._judge.checks import Check
+from pytest_recbench._judge.explanation import Explanation, Reference
+from pytest_recbench._judge.verdicts import Judgement
+from pytest_recbench.results import Measurement
+
+ACCEPTED, RECORDED, NOT_GATED = "accepted", "recorded", "not gated"
+STATUSES = (*VERDICTS[:2], ACCEPTED, *VERDICTS[2:], RECORDED, NOT_GATED)  # worst first
+
+
+def matches(glob: str, test: str) -> bool:
+    """With or without its file. Only `*` and `?` are special: ids are full of brackets."""
+    expression = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
+    return any(
+        re.fullmatch(expression, name, re.DOTALL) for name in (test, test.partition("::")[2])
+    )
+
+
+@dataclass(frozen=True)
+class Before:
+    """The other side of a comparison, as far as reports show it."""
+
+    metrics: Mapping[str, float]
+    step_ms: tuple[float, ...] = ()
+    rank_memory_mb: tuple[float, ...] = ()
+
+    @classmethod
+    def of_launches(cls, launches: Sequence[Measurement]) -> Before | None:
+        if not launches:
+            return None
+        series = Series.of(launches)
+        result = series.measurement.result
+        memory = tuple(r.memory_peak_mb for r in result.ranks if r.memory_peak_mb is not None)
+        return cls(result.metrics, series.slowest_steps_ms, memory)
+
+    @classmethod
+    def of_baseline(cls, baseline: Baseline, reference: Reference | None) -> Before | None:
+        metrics = {
+            name: stored.value
+            for entry in baseline.entries
+            for name, stored in entry.metrics.items()
+            if stored.value is not None
+        }
+        steps = reference.breakdown.step_ms if reference and reference.has_times else ()
+        return cls(metrics, steps) if metrics else None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One measurement of the test."""
+
+    judgement: Judgement
+    series: Series
+    recorded: list[str] = field(default_factory=list)  # the kinds of metric that an update stored
+    notes: list[str] = field(default_factory=list)
+    before: Before | None = None
+    explanation: Explanation | None = None
+    tolerances: Mapping[str, float] = field(default_factory=dict)  # those that the user chose
+    accepted_by: str | None = None  # a pattern of --recbench-accept
+
+    @property
+    def failing(self) -> list[Check]:
+        return [check for check in self.judgement.checks if check.fails]
+
+    @property
+    def status(self) -> str:
+        if self.recorded:
+            return RECORDED
+        if self.accepted_by is not None and not self.failing:
+            return ACCEPTED
+        return self.judgement.verdict or NOT_GATED
+
+    def gated(
+        self, test: str, fail_on: Collection[str], accept: Sequence[str], is_update: bool = False
+    ) -> Finding:
+        """With the checks marked that fail the test."""
+        alarms = ("regressed", "changed", *fail_on)
+        glob = None
+        if any(c.against == "baseline" and c.verdict in alarms for c in self.judgement.checks):
+            glob = next(
+                (g for g in accept if matches(g, test) or matches(g, self.label(test))), None
+            )
+        # Neither an update nor an acceptance excuses a broken limit.
+        is_excused = is_update or glob is not None
+        checks = tuple(
+            replace(c, fails=c.verdict in fail_on and (c.against == "limit" or not is_excused))
+            for c in self.judgement.checks
+        )
+        return replace(self, judgement=replace(self.judgement, checks=checks), accepted_by=glob)
+
+    def label(self, test: str) -> str:
+        name = self.judgement.result.name
+        return test if name is None else f"{test} ({name})"
+
+
+@dataclass(frozen=True)
+class BenchmarkOutcome:
+    id: str
+    status: str  # measured, skipped, or failed before it had figures
+    file: str = ""  # relative to the rootdir
+    profile: HardwareProfile | None = None
+    start: str | None = None
+    base: str | None = None  # what it was compared with, if not the stored baseline
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    update_command: str | None = None  # for all tests
+    own_update_command: str | None = None
+    stored_as: str = ""  # its name in baseline files
+    baselines: str = ""  # their folder, relative to the rootdir
+    is_smoke: bool = False
+    reason: str | None = None  # for which there are no figures
+
+    def to_json(self) -> str:
+        return json.dumps(to_plain(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> BenchmarkOutcome:
+        return from_plain(cls, json.loads(text))

@@ -1,0 +1,61 @@
+"""The sequential paired test, for two sides that ran in turns. docs/modes.md explains the rule."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_recbench._core.metrics import Metric, Verdict
+from pytest_recbench._judge.student import t_quantile
+from pytest_recbench.results import Measurement
+
+_LEAST_LAUNCHES = 3
+_CERTAINTY = 0.999  # of an alarm; it is looked for after every launch, in every benchmark
+_CONFIDENCE = 0.95  # of a pass, and of each end of the interval
+_QPS_SLACK = 0.1  # every stall widens its interval, and p50 answers for all but stalls
+
+
+class Paired(NamedTuple):
+    verdict: Verdict
+    settled: bool
+    change: float
+    interval: tuple[float, float] | None
+
+
+def log_ratio(metric: Metric, ours: Measurement, base: Measurement) -> float | None:
+    """One launch's evidence. None for figures that have no ratio."""
+    pairs = [(ours.result.metrics.get(metric.name, 0), base.result.metrics.get(metric.name, 0))]
+    # Neighbouring turns share the machine's state, and their middle half leaves out bursts of load.
+    # QPS keeps its true totals, so that a stall in every hundredth step still shows.
+    if metric.name == "latency_p50_ms" and ours.turns_ms and base.turns_ms:
+        pairs = list(zip(ours.turns_ms, base.turns_ms, strict=False))
+    if min(map(min, pairs)) <= 0:
+        return None
+    ratios = sorted(math.log(mine / theirs) for mine, theirs in pairs)
+    cut = (len(ratios) + 1) // 4
+    return statistics.fmean(ratios[cut : len(ratios) - cut])
+
+
+def paired_test(metric: Metric, log_ratios: Sequence[float], tolerance: float) -> Paired:
+    count, mean = len(log_ratios), statistics.fmean(log_ratios)
+    if count < 2:
+        return Paired("inconclusive", False, math.expm1(mean), None)
+    error = statistics.stdev(log_ratios) / math.sqrt(count)
+    reach = t_quantile(_CONFIDENCE, count - 1) * error
+    change, ends = math.expm1(mean), (math.expm1(mean - reach), math.expm1(mean + reach))
+    sign = 1 if metric.better == "lower" else -1
+    is_certain = abs(mean) > t_quantile(_CERTAINTY, count - 1) * error
+    tolerance += 1e-12  # a change of just the tolerance is allowed, despite rounding
+    verdict: Verdict
+    if count < _LEAST_LAUNCHES:
+        verdict = "inconclusive"
+    elif is_certain and abs(change) > tolerance:
+        verdict = "regressed" if sign * change > 0 else "improved"
+    else:
+        slack = _QPS_SLACK if metric.name == "qps" else 0
+        is_within = sign * change <= tolerance and max(sign * e for e in ends) <= tolerance + slack
+        verdict = "pass" if is_within else "inconclusive"
+    may_be_improved = verdict == "pass" and -sign * change > tolerance
+    return Paired(verdict, verdict != "inconclusive" and not may_be_improved, change, ends)

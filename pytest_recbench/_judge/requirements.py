@@ -1,0 +1,29 @@
+"""`--recbench-require`: a green run must mean that something was compared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_recbench._judge.outcome import BenchmarkOutcome
+
+_RATIO_HINT = " (a variant has one through max_ratio or min_qps_ratio)"
+
+
+def unmet_requirements(outcomes: Sequence[BenchmarkOutcome], kinds: Sequence[str]) -> list[str]:
+    if not kinds:
+        return []
+    option = f"--recbench-require={','.join(kinds)}"
+    if not outcomes:
+        return [f"{option}: no benchmark ran"]
+    problems = []
+    for outcome in outcomes:
+        if not outcome.findings:
+            problems.append(f"{option}: {outcome.id} {outcome.status} with no figures")
+        for finding in outcome.findings:
+            problems += [
+                f"{option}: {finding.label(outcome.id)} had no {kind} comparison"
+                + (_RATIO_HINT if kind == "timing" and finding.judgement.result.time_ratio else "")
+                for kind in kinds
+                if not (finding.judgement.compared(kind) or kind in finding.recorded)
+            ]
+    return problems

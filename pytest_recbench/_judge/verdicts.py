@@ -1,0 +1,231 @@
+"""Verdicts: pure functions of the launches so far, the baseline and the user's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_recbench._aggregate.launches import by_metric, stack_launches
+from pytest_recbench._baselines.baseline_format import Entry, Stored
+from pytest_recbench._baselines.entries import plan_summary, typed_only, updated_entry
+from pytest_recbench._baselines.store import Baseline
+from pytest_recbench._core.metrics import RATIOS, VERDICTS, Limit, Metric, Verdict
+from pytest_recbench._judge import checks, machine_state
+from pytest_recbench._judge.checks import Check
+from pytest_recbench._judge.launch_figures import LaunchFigures
+from pytest_recbench._judge.paired import log_ratio
+from pytest_recbench._judge.rules import Rules
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.results import BenchmarkResult, Measurement
+
+_SUSPICIOUS = ("regressed", "inconclusive")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One measurement of a test, over all its launches."""
+
+    result: BenchmarkResult
+    launches: int
+    checks: tuple[Check, ...]
+    changes: tuple[str, ...] = ()  # in the workload or a definition: they void the baseline
+    version_changes: tuple[str, ...] = ()  # these two excuse nothing
+    plan_changes: tuple[str, ...] = ()
+    is_reference: bool = False  # other variants' ratios were judged against this one
+    doubts: tuple[str, ...] = ()  # about the machine, beside a suspicious timing
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """None where nothing was gated."""
+        verdicts = [check.verdict for check in self.checks]
+        return min(verdicts, key=VERDICTS.index, default="pass" if self.is_reference else None)
+
+    @property
+    def context(self) -> tuple[str, ...]:
+        return self.version_changes + self.plan_changes
+
+    @property
+    def breaks_a_limit(self) -> bool:
+        return any(c.against == "limit" and c.verdict == "regressed" for c in self.checks)
+
+    def compared(self, kind: str) -> bool:
+        return (self.is_reference and kind == "timing") or any(
+            check.kind == kind and check.is_comparison for check in self.checks
+        )
+
+
+def judge(
+    launches: Sequence[Measurement],
+    baseline: Baseline,
+    rules: Rules,
+    base: Sequence[Measurement] = (),
+) -> Judgement:
+    """`base` has the launches that took turns with these, and `baseline` is then made from them.
+
+    Raises RecbenchError for a limit on a figure that the benchmark does not give.
+    """
+    first = launches[0]
+    result = stack_launches([launch.result for launch in launches])
+    gate_timings = rules.gate_timings and not any(each.slowed_by for each in (*launches, *base))
+    all_figures = by_metric([launch.result.metrics for launch in launches])
+    found: list[Check] = []
+    changes: list[str] = []
+    for metric in (baseline.own_metrics() | first.definitions).values():
+        entry = baseline.home_of(metric) or Entry()
+        stored = entry.metrics.get(metric.name, Stored())
+        limits = [limit for limit in first.limits if limit.metric == metric.name]
+        limits += _typed_limits(metric, stored)
+        figures = all_figures.get(metric.name)
+        if limits and not figures:
+            raise RecbenchError(_unmeasurable(limits[0], metric, result))
+        if metric.kind == "timing" and not gate_timings:
+            continue
+        if not figures:
+            # Otherwise a gate would vanish with its metric.
+            if stored.value is not None and rules.tolerance(metric, stored) and not first.slowed_by:
+                found.append(Check(metric.name, metric.kind, "baseline", "changed"))
+                changes.append(f"{metric.name} is no longer measured")
+            continue
+        having = [launch for launch in launches if metric.name in launch.result.metrics]
+        launched = LaunchFigures(metric, figures, rules.max_launches, is_final=rules.is_final)
+
+        # A limit holds whatever the machine's speed, but not whatever else runs on it.
+        load = [
+            machine_state.machine_effect(metric, each, entry)._replace(drift=1.0) for each in having
+        ]
+        found += [checks.against_limit(replace(launched, effects=load), each) for each in limits]
+        check, reasons = _comparison(launched, launches, entry, rules, base)
+        found += filter(None, [check])
+        changes += reasons
+    worst = min((check.verdict for check in found), key=VERDICTS.index, default=None)
+    is_suspicious = worst in _SUSPICIOUS and any(
+        c.kind == "timing" and c.verdict == worst for c in found
+    )
+    recorded = Entry() if base else baseline.of_profile or Entry()
+    return Judgement(
+        result,
+        len(launches),
+        tuple(found),
+        tuple(dict.fromkeys(changes)),
+        tuple(dict.fromkeys(x for entry in baseline.entries for x in _new_versions(entry, first))),
+        tuple(dict.fromkeys(x for entry in baseline.entries for x in _new_plan(entry, first))),
+        first.anchors_limits and gate_timings,
+        tuple(machine_state.describe(launches, recorded) if is_suspicious else ()),
+    )
+
+
+def _comparison(
+    launched: LaunchFigures,
+    launches: Sequence[Measurement],
+    entry: Entry,
+    rules: Rules,
+    base: Sequence[Measurement],
+) -> tuple[Check | None, list[str]]:
+    """The check against the baseline or the base, and the changes that void it."""
+    metric, first = launched.metric, launches[0]
+    stored = entry.metrics.get(metric.name, Stored())
+    tolerance = rules.tolerance(metric, stored, paired=bool(base))
+    if tolerance is None or metric.name in RATIOS:
+        return None, []
+    if base and metric.kind == "timing":
+        ratios = [log_ratio(metric, *pair) for pair in zip(launches, base, strict=True)]
+        if changes := _differences(base[0].workload, first.workload):
+            return checks.uncompared(launched, "changed"), changes
+        if len(known := [ratio for ratio in ratios if ratio is not None]) == len(ratios):
+            theirs = [each.result[metric.name] for each in base]
+            return checks.against_base(launched, theirs, known, tolerance), []
+    needs_no_baseline = first.is_variant and (metric.kind == "timing" or stored.value is None)
+    if needs_no_baseline and metric not in first.custom:
+        return None, []
+    if stored.value is None:
+        return checks.uncompared(launched, "new"), []
+    if changes := _changes(metric, stored, entry, first):
+        return checks.uncompared(launched, "changed"), changes
+    effects = [
+        machine_state.machine_effect(metric, launch, entry)
+        for launch in launches
+        if metric.name in launch.result.metrics
+    ]
+    check = checks.against_stored(replace(launched, effects=effects), stored, tolerance)
+    if len(base) == 1 and check.verdict != "pass":
+        # One launch of the base cannot show that a figure varies by itself.
+        check = replace(check, settled=False)
+    return check, []
+
+
+def as_baseline(launches: Sequence[Measurement], typed: Baseline) -> Baseline:
+    """What recording these launches would store, with the tolerances and limits in `typed`."""
+    entries = [typed_only(typed.portable), typed_only(typed.of_profile)]
+    if launches:
+        entries = [updated_entry(launches, old, bool(n)) or old for n, old in enumerate(entries)]
+    return Baseline(typed.device, *entries)
+
+
+def marked_changed(judgement: Judgement, changes: Sequence[str]) -> Judgement:
+    """Something about the test as a whole rules out a comparison."""
+    if not changes:
+        return judgement
+    return replace(
+        judgement,
+        checks=(*judgement.checks, Check("benchmark", "exact", "baseline", "changed")),
+        changes=(*judgement.changes, *changes),
+    )
+
+
+def _typed_limits(metric: Metric, stored: Stored) -> Iterator[Limit]:
+    if stored.min is not None:
+        yield Limit(metric.name, "min", stored.min, "min in the baseline file")
+    if stored.max is not None:
+        yield Limit(metric.name, "max", stored.max, "max in the baseline file")
+
+
+def _unmeasurable(limit: Limit, metric: Metric, result: BenchmarkResult) -> str:
+    if result.steps < metric.min_steps:
+        reason = f"it takes {metric.min_steps} timed steps, and there were {result.steps}"
+    elif metric.kind == "timing" and result.latency_p50_ms == 0:
+        reason = "the step took no time"
+    elif metric.name in ("qps", "qps_ratio"):
+        reason = "no argument of the step shows a batch size. Give samples=N"
+    else:
+        reason = "this benchmark does not measure it"
+    return f"{limit.source} cannot be checked, because there is no {metric.name}: {reason}."
+
+
+def _changes(metric: Metric, stored: Stored, entry: Entry, now: Measurement) -> list[str]:
+    changes = _differences(entry.workload, now.workload) if entry.workload else []
+    if stored.definition not in (None, metric.definition):
+        changes.append(
+            f"the definition of {metric.name} was version {stored.definition}, "
+            f"and is now version {metric.definition}"
+        )
+    return changes
+
+
+def _new_versions(entry: Entry, now: Measurement) -> list[str]:
+    return _differences(entry.versions, now.versions) if entry.versions else []
+
+
+def _new_plan(entry: Entry, now: Measurement) -> list[str]:
+    before, after = _by_table(entry.plan), _by_table(plan_summary(now.result.plan))
+    return [f"the plan for {line}" for line in _differences(before, after) if entry.plan]
+
+
+def _by_table(summary: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        str(table): placement
+        for placement, tables in summary.items()
+        for table in (tables if isinstance(tables, list) else [tables])
+    }
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    def shown(members: Mapping[str, Any], key: str) -> str:
+        value = members.get(key, "absent")
+        return "; ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return [
+        f"{key} was {shown(before, key)}, and is now {shown(after, key)}"
+        for key in sorted({*before, *after})
+        if before.get(key) != after.get(key)
+    ]

@@ -1,0 +1,1 @@
+"""Choosing devices, starting ranks, and watching them until they are gone."""

@@ -1,0 +1,81 @@
+"""Starts ranks on this machine, through its fork server."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from pytest_recbench._core.resources import Allocation, Machine
+from pytest_recbench._ipc.connection import Connection
+from pytest_recbench._ipc.messages import Quit, StartRanks
+from pytest_recbench._ipc.rank_config import RankConfig
+from pytest_recbench._launch import fork_safety
+from pytest_recbench._launch.fork_server import BecomeRank, start_fork_server
+from pytest_recbench._launch.leases import lease
+from pytest_recbench._launch.placement import Host, Placement
+from pytest_recbench._launch.starter import RankLocation
+
+_EXIT_SECONDS = 15.0
+
+
+class LocalStarter:
+    def __init__(
+        self, become_rank: BecomeRank, machine: Callable[[], Machine], folder: Callable[[], Path]
+    ) -> None:
+        self._become_rank = become_rank
+        self._pid, self._connection = start_fork_server(become_rank)
+        self._obstacle = fork_safety.obstacle()
+        self.machine = machine
+        self.folder = folder
+
+    @property
+    def connection(self) -> Connection:
+        self._replace_dead_server()
+        return self._connection
+
+    @property
+    def fork_obstacle(self) -> str | None:
+        self._replace_dead_server()
+        return self._obstacle
+
+    def hosts(self, world_size: int) -> list[Host]:
+        return [Host(self.machine(), tuple(range(world_size)))]
+
+    def locations(self, world_size: int) -> list[RankLocation]:
+        return [RankLocation(0, self.folder())] * world_size
+
+    def store(self, launch: int) -> str:
+        return str(self.folder() / str(launch) / "store")  # a file, so that no port can clash
+
+    @contextlib.contextmanager
+    def lease(
+        self, placement: Placement, on_wait: Callable[[], None]
+    ) -> Iterator[list[Allocation]]:
+        with lease(self.machine(), placement.demand(placement.hosts[0]), on_wait) as allocations:
+            yield allocations
+
+    def start(self, configs: Sequence[RankConfig]) -> list[Connection]:
+        connection = self.connection
+        connection.send(StartRanks(list(configs)))
+        return [connection]
+
+    def close(self) -> None:
+        self._connection.send(Quit())
+        while self._connection.is_open and self._connection.receive(_EXIT_SECONDS):
+            pass
+        self._connection.close()
+        # ChildProcessError: a test has reaped it, and its id may be another process's by now.
+        with contextlib.suppress(ChildProcessError):
+            if not os.waitpid(self._pid, os.WNOHANG)[0]:
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+
+    def _replace_dead_server(self) -> None:
+        self._connection.receive(0)
+        if not self._connection.is_open:
+            self.close()
+            self._pid, self._connection = start_fork_server(self._become_rank)
+            self._obstacle = "the clean process that ranks fork from was killed"

@@ -1,0 +1,1 @@
+"""Measuring a step, inside each rank."""

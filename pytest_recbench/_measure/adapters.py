@@ -1,0 +1,39 @@
+"""How a library of workloads, such as TorchRec, plugs into measuring. It must load quickly."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+
+class Adapter(Protocol):
+    def watching(
+        self, unwaited: dict[int, Any], modules: dict[int, Any]
+    ) -> AbstractContextManager[None]:
+        """Note, by id, each sharded module that is called, and its outputs until their wait."""
+
+    def is_awaitable(self, kind: type) -> bool:
+        """Whether such a value has a `wait()` that finishes its work."""
+
+    def batch_sizes(self, things: Iterable[object]) -> set[int | None]:
+        """The samples in each of the library's batches among `things`; None if one does not say."""
+
+    def plan_of(self, modules: Iterable[Any]) -> dict[str, dict[str, Any]]:
+        """The sharding, kernel and ranks of each table in these sharded modules."""
+
+    def versions(self) -> dict[str, str]: ...
+
+
+_LOADERS: dict[str, Callable[[], Adapter]] = {}
+
+
+def register(library: str, load: Callable[[], Adapter]) -> None:
+    """`load` is called only once something else has imported the library."""
+    _LOADERS[library] = functools.cache(load)
+
+
+def active() -> list[Adapter]:
+    return [load() for library, load in _LOADERS.items() if library in sys.modules]

@@ -1,0 +1,59 @@
+"""What a kind of device implements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from pytest_recbench._ipc.rank_config import RankConfig
+from pytest_recbench.results import RankSample
+
+
+class Stopwatch(NamedTuple):
+    mark: Callable[[], object]  # before the first step, and after each
+    read: Callable[[], list[int]]  # nanoseconds between marks, once the device has finished
+
+
+class Device(Protocol):
+    forks_safely: ClassVar[bool]  # False: its ranks are spawned, unless the user insists
+    least_turn_steps: ClassVar[int]  # in one turn against a base
+    profiler_activities: ClassVar[tuple[ProfilerActivity, ...]]
+    needs_profiler_for_memory: ClassVar[bool]
+    torch_device: torch.device
+
+    def __init__(self, index: int) -> None:
+        """In a rank, before its process group exists."""
+
+    @staticmethod
+    def environment(rank_config: RankConfig) -> dict[str, str]:
+        """The variables that give a rank its device."""
+
+    def synchronize(self) -> None: ...
+
+    def stopwatch(self, steps: int) -> Stopwatch: ...
+
+    def stamp(self) -> Any:
+        """The moment at which the device gets to this point."""
+
+    def between(self, start: Any, end: Any) -> int:
+        """Nanoseconds from one stamp to another, once the device has finished."""
+
+    def recording_memory(self, snapshot: Path) -> AbstractContextManager[object]:
+        """Writes the allocator's history to a file, on a device that keeps one."""
+
+    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
+        """The most tensor memory held during `run`. `used` are storages that the step reads."""
+
+    def counters(self) -> dict[str, float]:
+        """Running totals, of which the rise over the timed steps is reported."""
+
+    def figures(self, step_ns: list[int]) -> dict[str, float]:
+        """What is reported for this rank at the end of the timing."""
+
+    def notes(self, samples: Sequence[RankSample]) -> list[str]:
+        """What the user should know about all ranks' figures."""

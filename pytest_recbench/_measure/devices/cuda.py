@@ -1,0 +1,104 @@
+"""Measuring on CUDA: events for time, and the caching allocator's own peak for memory."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from pytest_recbench._core.metrics import MB
+from pytest_recbench._ipc.rank_config import RankConfig
+from pytest_recbench._measure import torch_internals
+from pytest_recbench._measure.devices.base import Stopwatch
+from pytest_recbench.results import RankSample
+
+_HISTORY_ENTRIES = 100_000
+_EMPTY_GPU_MB = 0.002
+_NOTABLE_UNSEEN_SHARE = 0.25
+
+
+class CudaDevice:
+    forks_safely: ClassVar[bool] = False
+    least_turn_steps: ClassVar[int] = 5  # a pipeline loses its overlap in the first step of a turn
+    profiler_activities: ClassVar[tuple[ProfilerActivity, ...]] = (
+        ProfilerActivity.CPU,
+        ProfilerActivity.CUDA,
+    )
+    needs_profiler_for_memory: ClassVar[bool] = False
+
+    def __init__(self, index: int) -> None:
+        self.torch_device = torch.device("cuda", index)
+        self._events: list[torch.cuda.Event] = []
+        torch.cuda.set_device(self.torch_device)
+
+    @staticmethod
+    def environment(rank_config: RankConfig) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(rank_config.visible_gpus)}
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    def stopwatch(self, steps: int) -> Stopwatch:
+        stream = torch.cuda.current_stream(self.torch_device)
+        while len(self._events) <= steps:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(stream)  # CUDA makes an event on its first use, which must not be timed
+            self._events.append(event)
+        events = self._events[: steps + 1]
+        unused = iter(events)
+        return Stopwatch(
+            lambda: next(unused).record(stream),
+            lambda: [round(a.elapsed_time(b) * 1e6) for a, b in itertools.pairwise(events)],
+        )
+
+    def stamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.torch_device))
+        return event
+
+    def between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> int:
+        return round(float(start.elapsed_time(end)) * 1e6)
+
+    def recording_memory(self, snapshot: Path) -> contextlib.AbstractContextManager[object]:
+        return torch_internals.cuda_memory_history(snapshot, _HISTORY_ENTRIES)
+
+    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
+        self.synchronize()
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        run()
+        self.synchronize()
+        return torch.cuda.max_memory_allocated(self.torch_device)
+
+    def counters(self) -> dict[str, float]:
+        return {
+            "allocator_retries": torch.cuda.memory_stats(self.torch_device)["num_alloc_retries"]
+        }
+
+    def figures(self, step_ns: list[int]) -> dict[str, float]:
+        return {
+            "device_time_ms": sum(step_ns) / len(step_ns) / 1e6,
+            "memory_reserved_mb": torch.cuda.max_memory_reserved(self.torch_device) / MB,
+        }
+
+    def notes(self, samples: Sequence[RankSample]) -> list[str]:
+        notes = []
+        if any(
+            sample.timed_ns - sum(sample.step_ns)
+            > max(_NOTABLE_UNSEEN_SHARE * sample.timed_ns, 1e7)
+            for sample in samples
+        ):
+            notes.append(
+                "The latencies miss work on other CUDA streams, though QPS includes it. End the "
+                "step with torch.cuda.current_stream().wait_stream(...)."
+            )
+        if all(sample.figures.get("memory_peak_mb", 1) < _EMPTY_GPU_MB for sample in samples):
+            notes.append(
+                "The step holds no tensor on the GPU, whose memory is what was measured. "
+                'Use multi_gpu.device, or give the marker device="cpu".'
+            )
+        return notes

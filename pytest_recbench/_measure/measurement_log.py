@@ -1,0 +1,124 @@
+"""The measurements of one test in one rank, as they are taken."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pytest_recbench._core import validate
+from pytest_recbench._core.markers import Spec
+from pytest_recbench._core.metrics import METRICS, Limit
+from pytest_recbench._measure import conditions
+from pytest_recbench._measure.custom_metrics import CustomFigure, attach
+from pytest_recbench._measure.passes import Counts, Passes
+from pytest_recbench._measure.step import Step, sparse_batch_sizes
+from pytest_recbench.errors import RecbenchError, RecbenchWarning
+from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
+
+
+class MeasurementLog:
+    def __init__(self, spec: Spec, passes: Passes, smoke: bool) -> None:
+        self.spec = spec
+        self.peers = passes.peers
+        self.measurements: list[Measurement] = []
+        self.is_measuring = False
+        self._passes = passes
+        self._min_steps = passes.options.min_steps
+        self._smoke = smoke
+        self._custom: dict[tuple[int, str], CustomFigure] = {}  # by measurement and name
+        self._warned_of: set[str] = set()
+
+    def add_figure(self, figure: CustomFigure) -> None:
+        key = (len(self.measurements) - 1, figure.metric.name)
+        if key in self._custom:
+            raise RecbenchError(f"the metric {key[1]!r} is recorded twice for one measurement")
+        self._custom[key] = figure
+
+    def measure_body(self, body: Callable[[], object], fixtures: list[Any]) -> None:
+        """Time a test that does not use this fixture."""
+        sizes = sparse_batch_sizes(fixtures)
+        samples = self.spec.samples or (sizes.pop() if len(sizes) == 1 else None)
+        step = Step(body, (), samples, None, None, None)
+        made = self._passes.workload.batch_sizes
+
+        def body_that_may_make_a_batch() -> object:
+            step.function = body
+            output = body()
+            if samples is None and len(made) == 1:
+                step.samples = list(made)
+            return output
+
+        step.function = body_that_may_make_a_batch
+        self.measurements += self.measure({None: step}, None, None, self.spec.limits, True)
+
+    def warn_if_set_up_is_timed(self, fixture: str) -> None:
+        """Called by the fixtures that build a workload."""
+        if self.is_measuring and self.spec.whole_body and fixture not in self._warned_of:
+            self._warned_of.add(fixture)
+            warnings.warn(
+                f"{fixture} is called in a body that is timed whole, so set-up is being timed. "
+                "Call it in a fixture, or hand just the step to the recbench fixture.",
+                RecbenchWarning,
+                stacklevel=3,
+            )
+
+    def finish(self) -> list[Measurement]:
+        """All measurements, with the user's metrics joined to them."""
+        measurements = list(self.measurements)
+        if self._custom and not measurements:
+            size, device = self._passes.peers.world_size, self._passes.device.torch_device.type
+            ranks = tuple(RankResult(rank, {}) for rank in range(size))
+            measurements.append(
+                Measurement(
+                    BenchmarkResult(None, device, size, 0, {}, ranks),
+                    self._passes.workload.describe([None] * size),
+                    self._passes.workload.versions(),
+                    self.spec.limits,
+                    slowed_by=conditions.tracer(),
+                )
+            )
+        for (index, _), figure in self._custom.items():
+            measurements[index] = attach(measurements[index], figure)
+        return measurements
+
+    def measure(
+        self,
+        to_run: Mapping[str | None, Step],
+        warmup: int | None,
+        steps: int | None,
+        limits: tuple[Limit, ...],
+        memory: bool,
+    ) -> list[Measurement]:
+        self.refuse_inside_a_step("recbench")
+        for name in to_run:
+            if name is not None:
+                checked_name(name)
+            if any(earlier.result.name == name for earlier in self.measurements):
+                which = "without a name" if name is None else f"named {name!r}"
+                raise RecbenchError(f"this test has a measurement {which}: give each its own name=")
+        counts = Counts(
+            self.spec.warmup if warmup is None else validate.whole_number("warmup", warmup, 0),
+            self.spec.steps if steps is None else validate.whole_number("steps", steps),
+            max([self._min_steps, *(METRICS[limit.metric].min_steps for limit in limits)]),
+            self._smoke,
+        )
+        self.is_measuring = True
+        try:
+            measurements = self._passes.run(to_run, counts, memory)
+        finally:
+            self.is_measuring = False
+        if not self.measurements:
+            self._custom = {(len(to_run) - 1, key[1]): each for key, each in self._custom.items()}
+        return [replace(measurement, limits=limits) for measurement in measurements]
+
+    def refuse_inside_a_step(self, what: str) -> None:
+        if self.is_measuring:
+            raise RecbenchError(f"{what} was called inside a timed step: call it before or after")
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise RecbenchError(f"a name must be a string that is not empty, not {name!r}")
+    return name

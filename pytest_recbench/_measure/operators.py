@@ -1,0 +1,69 @@
+"""What an operator does: the tensors that it touches, and what it allocates or sends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from pytest_recbench._measure import torch_internals
+
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
+_NOT_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
+_WITHOUT_PAYLOAD = {"barrier", "monitored_barrier_", "recv_", "recv_any_source_", "irecv"}
+
+
+def payload_bytes(func: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
+    """None for an operator that is no collective."""
+    if func.namespace not in _COLLECTIVE_NAMESPACES:
+        return None
+    name = torch_internals.operator_name(func).partition("::")[2]
+    if name in _NOT_COLLECTIVES:
+        return None
+    if name in _WITHOUT_PAYLOAD:
+        return 0
+    names = torch_internals.argument_names(func)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return sum(map(_size, tensors_in([v for key, v in given.items() if not key.startswith("out")])))
+
+
+def is_wait(func: Any) -> bool:
+    return func.namespace in _COLLECTIVE_NAMESPACES and torch_internals.operator_name(
+        func
+    ).endswith("::wait_tensor")
+
+
+def new_bytes(args: Any, kwargs: Mapping[str, Any], result: Any) -> int:
+    """What an operator has allocated for its result."""
+
+    def sizes(value: object) -> dict[int, int]:
+        return {s.data_ptr(): s.nbytes() for each in tensors_in(value) for s in storages_of(each)}
+
+    with torch_internals.without_subclass_hooks():
+        old = sizes([args, list(kwargs.values())])
+        return sum(size for address, size in sizes(result).items() if address not in old)
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Those that hold real memory. A wrapper subclass has none: its inner tensors do."""
+    if tensor.layout == torch.sparse_coo:
+        return [part.untyped_storage() for part in torch_internals.sparse_parts(tensor)]
+    try:
+        storage = tensor.untyped_storage()
+        return [storage] if storage.device.type != "meta" and storage.data_ptr() else []
+    except RuntimeError:
+        return []
+
+
+def _size(tensor: torch.Tensor) -> int:
+    parts = torch_internals.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
+    return sum(part.numel() * part.element_size() for part in parts)
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)

@@ -1,0 +1,191 @@
+"""The `recbench` fixture's value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from pytest_recbench._aggregate.ranks import ratios
+from pytest_recbench._core import validate
+from pytest_recbench._core.metrics import METRICS, Better, Kind, Limit
+from pytest_recbench._measure.custom_metrics import gather_figure
+from pytest_recbench._measure.measurement_log import MeasurementLog, checked_name
+from pytest_recbench._measure.step import Samples, Step
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.results import BenchmarkResult
+
+Limits = Mapping[str, Mapping[str, float]]
+_Setup = Callable[[], object] | None
+
+
+class Recbench:
+    """Measures steps. All ranks must make the same calls, in the same order."""
+
+    def __init__(self, log: MeasurementLog) -> None:
+        self._log = log
+        self._spec = log.spec
+
+    def __call__(
+        self,
+        fn: Callable[..., object],
+        *args: Any,
+        name: str | None = None,
+        samples: Samples = None,
+        setup: _Setup = None,
+        inputs: Sequence[Any] | None = None,
+        period: int | None = None,
+        warmup: int | None = None,
+        steps: int | None = None,
+        limits: Limits | None = None,
+    ) -> BenchmarkResult:
+        """Time `fn(*args)` on all ranks, and return the stacked result, the same on each.
+
+        Lazy outputs are waited for inside the timing, and `setup()` runs before each step,
+        outside it. With `inputs`, the steps cycle through `fn(*args, item)`. With `period`, every
+        pass covers whole periods. `limits={"qps": {"min": 1e5}}` overrides the marker's.
+
+        The result covers one launch, so an `assert` on a timing is exposed to noise. A limit is
+        not: it is confirmed on fresh launches.
+        """
+        samples = self._spec.samples if samples is None else samples
+        step = Step(fn, args, samples, setup, inputs, period)
+        (measurement,) = self._log.measure({name: step}, warmup, steps, self._limits(limits), True)
+        self._log.measurements.append(measurement)
+        return measurement.result
+
+    def compare(
+        self,
+        variants: Mapping[str, Callable[..., object]],
+        *args: Any,
+        max_ratio: float | Mapping[str, float] | None = None,
+        min_qps_ratio: float | Mapping[str, float] | None = None,
+        name: str | None = None,
+        samples: Samples | Mapping[str, Samples] = None,
+        setup: _Setup | Mapping[str, _Setup] = None,
+        inputs: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+        period: int | Mapping[str, int] | None = None,
+        warmup: int | None = None,
+        steps: int | None = None,
+        limits: Limits | None = None,
+    ) -> dict[str, BenchmarkResult]:
+        """Time variants in turns, and gate each as a ratio to the first. No baseline is needed.
+
+        `max_ratio` bounds the median step time, and `min_qps_ratio` the QPS. These, and `samples`,
+        `setup`, `inputs` and `period`, may be mappings by variant. Variants coexist in memory, so
+        the results have no memory figures.
+        """
+        if not isinstance(variants, Mapping) or len(variants) < 2:
+            raise RecbenchError("compare takes a mapping of two or more names to functions")
+        labels = [checked_name(label) for label in variants]
+        prefix = "" if name is None else f"{checked_name(name)}/"
+        options = {"samples": samples, "setup": setup, "inputs": inputs, "period": period}
+        by_variant = {key: _by_variant(key, value, labels) for key, value in options.items()}
+        to_run: dict[str | None, Step] = {}
+        for label, function in variants.items():
+            own = {key: mapping.get(label) for key, mapping in by_variant.items()}
+            own["samples"] = self._spec.samples if own["samples"] is None else own["samples"]
+            to_run[prefix + label] = Step(function, args, **own)
+        ratio_limits = _ratio_limits(labels, max_ratio, min_qps_ratio)
+        marker_memory = [limit for limit in self._spec.limits if METRICS[limit.metric].is_memory]
+        common = tuple(limit for limit in self._limits(limits) if limit not in marker_memory)
+        notes = ("max_memory_mb does not apply to compare, whose variants coexist.",)
+
+        measured = self._log.measure(to_run, warmup, steps, common, False)
+        results = {}
+        for label, measurement in zip(labels, measured, strict=True):
+            metrics = {
+                **measurement.result.metrics,
+                **ratios(measurement.result, measured[0].result),
+            }
+            results[label] = replace(measurement.result, metrics=metrics)
+            self._log.measurements.append(
+                replace(
+                    measurement,
+                    result=results[label],
+                    limits=common + tuple(ratio_limits[label]),
+                    variant_of=prefix + labels[0],
+                    anchors_limits=label == labels[0] and any(ratio_limits.values()),
+                    notes=measurement.notes + (notes if marker_memory else ()),
+                )
+            )
+        return results
+
+    def record(
+        self,
+        name: str,
+        value: float,
+        *,
+        better: Better = "higher",
+        reduce: Literal["mean", "sum", "min", "max"] = "mean",
+        weight: float = 1.0,
+        min: float | None = None,
+        max: float | None = None,
+        tolerance: float | str | None = None,
+        kind: Kind = "exact",
+    ) -> float:
+        """Gate a metric of your own, and return it as reduced over the ranks.
+
+        It joins the latest measurement, or the next if none was taken yet; of a `compare`, the
+        last variant. `weight` is this rank's weight in the mean. Give `kind="timing"` to a figure
+        that depends on the machine.
+        """
+        self._log.refuse_inside_a_step("recbench.record")
+        figure = gather_figure(
+            self._log.peers,
+            checked_name(name),
+            value,
+            better,
+            reduce,
+            weight,
+            min,
+            max,
+            tolerance,
+            kind,
+        )
+        self._log.add_figure(figure)
+        return figure.value
+
+    def _limits(self, given: Limits | None) -> tuple[Limit, ...]:
+        given = {} if given is None else given
+        example = 'limits must look like {"qps": {"min": 1e5}}'
+        if not isinstance(given, Mapping) or not all(
+            isinstance(b, Mapping) for b in given.values()
+        ):
+            raise RecbenchError(f"{example}, not {given!r}")
+        limits = [limit for limit in self._spec.limits if limit.metric not in given]
+        for metric, bounds in given.items():
+            validate.one_of("metric in limits:", metric, METRICS)
+            for side, bound in bounds.items():
+                validate.one_of(f"bound for {metric}:", side, ("min", "max"))
+                number = validate.non_negative_number(f"the {side} of {metric}", bound)
+                limits.append(Limit(metric, "min" if side == "min" else "max", number, "limits="))
+        return tuple(limits)
+
+
+def _by_variant(what: str, value: Any, labels: Sequence[str]) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(labels, value)
+    return {
+        validate.one_of(f"variant in {what}:", key, labels): each for key, each in value.items()
+    }
+
+
+def _ratio_limits(
+    labels: list[str], max_ratio: object, min_qps_ratio: object
+) -> dict[str, list[Limit]]:
+    limits: dict[str, list[Limit]] = {label: [] for label in labels}
+    for given, template in (
+        (max_ratio, Limit("time_ratio", "max", 0, "max_ratio")),
+        (min_qps_ratio, Limit("qps_ratio", "min", 0, "min_qps_ratio")),
+    ):
+        if isinstance(given, Mapping) and labels[0] in given:
+            raise RecbenchError(
+                f"{template.source} names {labels[0]!r}, which comes first and so is the reference"
+            )
+        for label, bound in _by_variant(template.source, given, labels[1:]).items():
+            if bound is not None:
+                number = validate.positive_number(template.source, bound)
+                source = f"{template.source}, against {labels[0]!r}"
+                limits[label].append(template._replace(value=number, source=source))
+    return limits

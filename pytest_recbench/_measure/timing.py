@@ -1,0 +1,178 @@
+"""Warm-up and timing, in blocks. Every count comes from figures that all ranks have agreed on."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pytest_recbench._core import linux
+from pytest_recbench._core.clock import Clock
+from pytest_recbench._core.metrics import MB
+from pytest_recbench._ipc.peers import Peers
+from pytest_recbench._measure.devices.base import Device
+from pytest_recbench._measure.machine_probe import MachineProbe
+from pytest_recbench._measure.step import Step, whole
+from pytest_recbench._measure.turns import Turns
+from pytest_recbench.results import RankSample
+
+_SECOND = 1e9
+_BLOCK_NS = 0.06 * _SECOND
+_MIN_BLOCK_STEPS = 5  # a pipeline loses its overlap in the first step of a block
+_TURN_NS = 0.03 * _SECOND  # the shorter the turns, the more alike the machine is in two of them
+_MAX_BLOCK_STEPS = 5_000
+_MIN_WARMUP_NS = 0.25 * _SECOND
+_MAX_WARMUP_NS = 1.5 * _SECOND
+_MAX_WARMUP_STEPS = 20_000
+_STEADY = 0.1  # two blocks this close end the warm-up
+_TIMING_NS = 0.5 * _SECOND
+_WANTED_STEPS = 20  # unless they take longer than _PATIENCE_NS
+_PATIENCE_NS = 3 * _SECOND
+_MIN_STEPS = 5
+_MAX_STEPS = 10_000
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Collect garbage now, so that no collection falls inside what follows."""
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@dataclass
+class _Tally:
+    step_ns: list[int] = field(default_factory=list)
+    timed_ns: int = 0
+    cpu_ns: int = 0
+    samples: int | None = 0
+    spent_ns: int = 0  # agreed: the slowest rank's time, set-up included
+    medians: list[float] = field(default_factory=list)  # agreed: one for each block
+    block_sizes: list[int] = field(default_factory=list)
+
+
+class Timer:
+    """Times one step."""
+
+    def __init__(self, step: Step, device: Device, peers: Peers, is_paired: bool) -> None:
+        self._step = step
+        self._device = device
+        self._peers = peers
+        self._block_ns = _TURN_NS if is_paired else _BLOCK_NS
+        self._least = device.least_turn_steps if is_paired else _MIN_BLOCK_STEPS
+        self._tally = _Tally()
+        self._step_estimate_ns: float | None = None
+
+    @property
+    def block_sizes(self) -> list[int]:
+        return self._tally.block_sizes
+
+    def warm_up(self, steps: int | None) -> None:
+        if steps is None:
+            while not self._is_warm():
+                self.run_block(self._block_size(self._step.cycle, 1))
+        else:
+            while (left := whole(steps, self._step.period) - len(self._tally.step_ns)) > 0:
+                self.run_block(min(left, self._block_size(self._step.period, 1)))
+        self._tally = _Tally()
+
+    def steps_left(self, steps: int | None, min_steps: int) -> int:
+        """Zero once there are enough."""
+        done, spent = len(self._tally.step_ns), self._tally.spent_ns
+        if steps is not None:
+            return whole(steps, self._step.period) - done
+        wanted = _WANTED_STEPS if spent < _PATIENCE_NS else _MIN_STEPS
+        needed = max(wanted, min_steps, _MAX_STEPS if spent < _TIMING_NS else 0)
+        return max(0, whole(needed, self._step.cycle) - done)
+
+    def next_block(self, steps: int | None) -> int:
+        unit = self._step.cycle if steps is None else self._step.period
+        size = self._block_size(unit, self._least)
+        return size if steps is None else min(size, self.steps_left(steps, 0))
+
+    def sample(self, figures: dict[str, float]) -> RankSample:
+        tally = self._tally
+        reported = {
+            "host_rss_mb": linux.resident_bytes() / MB,
+            "cpu_time_ms": tally.cpu_ns / len(tally.step_ns) / 1e6,
+            **self._device.figures(tally.step_ns),
+        }
+        return RankSample(tuple(tally.step_ns), tally.timed_ns, tally.samples, figures | reported)
+
+    def _is_warm(self) -> bool:
+        tally = self._tally
+        if tally.spent_ns >= _MAX_WARMUP_NS or len(tally.step_ns) >= _MAX_WARMUP_STEPS:
+            return True
+        if tally.spent_ns < _MIN_WARMUP_NS or len(tally.medians) < 2:
+            return False
+        return abs(tally.medians[-1] - tally.medians[-2]) <= _STEADY * tally.medians[-2]
+
+    def _block_size(self, unit: int, least: int) -> int:
+        if self._step_estimate_ns is None:
+            return unit
+        fitting = self._block_ns // max(self._step_estimate_ns, 1)
+        return whole(min(max(fitting, least), _MAX_BLOCK_STEPS), unit)
+
+    def run_block(self, count: int) -> None:
+        step, tally = self._step, self._tally
+        with collector_paused(), step.lazy.watching():
+            if step.setup is None:
+                spent = self._run_back_to_back(count)
+            else:
+                started = Clock.now_ns()
+                for _ in range(count):
+                    step.prepare()
+                    self._run_back_to_back(1)
+                spent = Clock.now_ns() - started
+        median = statistics.median(tally.step_ns[-count:])
+        agreed = self._peers.agree(f"the end of a block of {count} steps", [spent, median])
+        spent, median = map(max, zip(*agreed, strict=True))
+        tally.spent_ns += spent
+        tally.medians.append(median)
+        tally.block_sizes.append(count)
+        self._step_estimate_ns = spent / count
+
+    def _run_back_to_back(self, count: int) -> int:
+        calls, samples = self._step.take(count)
+        function, finish = self._step.function, self._step.lazy.finish_step
+        mark, read = self._device.stopwatch(count)
+        self._device.synchronize()
+        self._peers.barrier()
+        cpu_started = Clock.cpu_ns()
+        started = Clock.now_ns()
+        mark()
+        for args in calls:
+            finish(function(*args))
+            mark()
+        self._device.synchronize()
+        elapsed = Clock.now_ns() - started
+        tally = self._tally
+        tally.cpu_ns += Clock.cpu_ns() - cpu_started
+        tally.timed_ns += elapsed
+        tally.step_ns += read()
+        tally.samples = None if samples is None else (tally.samples or 0) + samples
+        return elapsed
+
+
+def time_in_turns(
+    timers: Sequence[Timer],
+    steps: int | None,
+    min_steps: int,
+    turns: Turns,
+    probe: MachineProbe,
+) -> None:
+    """Give each timer a block in turn, until all have enough: drift then hits all alike."""
+    order = list(timers)
+    while turns.take(any(timer.steps_left(steps, min_steps) for timer in order)):
+        for timer in order:
+            if count := timer.next_block(steps):
+                with probe.around_block():
+                    timer.run_block(count)
+        order.reverse()

@@ -1,0 +1,1 @@
+"""Life inside a rank process, around the user's test."""

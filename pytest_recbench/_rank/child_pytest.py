@@ -1,0 +1,130 @@
+"""A pytest that repeats the user's command only to collect a few files.
+
+A spawned rank is one, and so is the pytest of the base. Both are started as this file describes.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, NoReturn, TypeVar
+
+import pytest
+
+from pytest_recbench._core.options import CHILD_PYTEST
+from pytest_recbench._core.serialize import from_plain, to_plain
+from pytest_recbench._rank.isolation import Trees, isolate
+
+# Options that would start workers, narrow the selection, or overwrite the real run's files.
+_OVERRIDES = {
+    "numprocesses": 0,
+    "dist": "no",
+    "distload": False,
+    "tx": [],
+    "looponfail": False,
+    "pyargs": False,
+    "lf": False,
+    "failedfirst": False,
+    "newfirst": False,
+    "stepwise": False,
+    "stepwise_skip": False,
+    "stepwise_reset": False,
+    "maxfail": 0,
+    "cacheclear": False,
+    "debug": None,
+    "xmlpath": None,
+    "htmlpath": None,
+    "report_log": None,
+    "benchmark_json": None,
+    "log_file_mode": "a",
+    "cov_append": True,
+    "basetemp": None,
+}
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = dict.fromkeys([*sys.argv[2:], *filter(None, sys.path)]); "
+    "from {module} import main; main(int(sys.argv[1]))"
+)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What a child is told by the pytest that starts it."""
+
+    argv: list[str]
+    args: list[str]
+    plugins: list[str]
+    files: list[str]  # to collect
+    random_seed: Any
+    trees: str | None  # in the base: a file that says where each side's code is
+    connection: int  # a descriptor
+
+
+_Handover = TypeVar("_Handover", bound=Handover)
+
+
+def inherited(config: pytest.Config) -> dict[str, Any]:
+    """The fields of a `Handover` that every child takes from its parent."""
+    return {
+        "plugins": [p for p in config.invocation_params.plugins or () if isinstance(p, str)],
+        "random_seed": config.getoption("randomly_seed", None),
+    }
+
+
+def child_command(
+    python: str, module: str, path: Sequence[str], handover: Handover
+) -> tuple[list[str], IO[str]]:
+    """The command that calls `main` of `module`, and an open file that the child must inherit.
+
+    `path` goes to the front of the child's import path.
+    """
+    file = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    json.dump(to_plain(handover), file)
+    file.seek(0)
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [python, *flags, "-c", _BOOTSTRAP.format(module=module), str(file.fileno()), *path], file
+
+
+def read_handover(kind: type[_Handover], descriptor: int) -> _Handover:
+    with os.fdopen(descriptor) as file:
+        return from_plain(kind, json.load(file))
+
+
+class ChildPytest:
+    """The plugin inside the child. A subclass takes over at `pytest_runtestloop`."""
+
+    __name__ = CHILD_PYTEST
+
+    def __init__(self, handover: Handover) -> None:
+        self._handover = handover
+
+    def run(self) -> NoReturn:
+        handover = self._handover
+        if handover.trees:
+            isolate(Trees.load(handover.trees))
+        sys.argv[:] = handover.argv
+        pytest.main(handover.args, plugins=[*handover.plugins, self])
+        sys.stdout.flush()
+        os._exit(1)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config
+    ) -> Generator[None, Any, Any]:
+        # pytest-cov starts this early, and would erase the data of the real run.
+        early_config.known_args_namespace.cov_append = True
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        for name, value in {**_OVERRIDES, "randomly_seed": self._handover.random_seed}.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        if not hasattr(config.option, "log_file_mode"):  # pytest 8.0 cannot append
+            config.option.log_file = os.devnull
+        config.args = self._handover.files
+        return (yield)

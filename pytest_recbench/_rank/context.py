@@ -1,0 +1,77 @@
+"""What the fixtures of one rank share, starting with its process group."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch.distributed as dist
+
+from pytest_recbench._core.markers import Spec
+from pytest_recbench._ipc.peers import BACKEND_TIMEOUT, Peers
+from pytest_recbench._ipc.rank_config import RankConfig
+from pytest_recbench._measure.devices import DEVICES
+from pytest_recbench._measure.measurement_log import MeasurementLog
+from pytest_recbench._measure.passes import Passes
+from pytest_recbench._measure.recbench import Recbench
+from pytest_recbench._measure.workload import Workload
+from pytest_recbench._rank.multi_gpu import MultiGpu
+
+
+class RankContext:
+    def __init__(self, rank_config: RankConfig, spec: Spec, peers: Peers, smoke: bool) -> None:
+        self.peers = peers
+        self.device = DEVICES[rank_config.device](rank_config.gpu_index)
+        self.workload = Workload()
+        passes = Passes(self.device, peers, self.workload, rank_config.options, rank_config.cpus)
+        self.log = MeasurementLog(spec, passes, smoke)
+        self.recbench = Recbench(self.log)
+        peers.store = _store(rank_config)
+        options: dict[str, Any] = {}
+        if rank_config.backend == "nccl":
+            options["device_id"] = self.device.torch_device  # connects now, not in the first step
+        dist.init_process_group(
+            rank_config.backend,
+            store=peers.store,
+            rank=rank_config.rank,
+            world_size=rank_config.world_size,
+            timeout=BACKEND_TIMEOUT,
+            **options,
+        )
+        assert dist.group.WORLD is not None
+        self.place = MultiGpu(
+            rank_config.rank,
+            rank_config.local_rank,
+            rank_config.world_size,
+            rank_config.local_world_size,
+            self.device.torch_device,
+            rank_config.backend,
+            dist.group.WORLD,
+            Path(rank_config.shared_path),
+            self._barrier,
+        )
+
+    def _barrier(self) -> None:
+        self.device.synchronize()
+        if self.log.is_measuring:
+            self.peers.barrier()
+        else:
+            self.peers.agree("multi_gpu.barrier()")
+
+
+RANK_CONTEXT = pytest.StashKey[RankContext]()
+
+
+def _store(rank_config: RankConfig) -> dist.Store:
+    store: dist.Store
+    if rank_config.store.startswith("/"):
+        # Gloo would look up the host's name, which is slow or fails on some machines.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = dist.FileStore(rank_config.store, -1)
+        store.set_timeout(BACKEND_TIMEOUT)
+        return store
+    address, _, prefix = rank_config.store.partition("/")
+    host, _, port = address.rpartition(":")
+    return dist.PrefixStore(prefix, dist.TCPStore(host, int(port), timeout=BACKEND_TIMEOUT))

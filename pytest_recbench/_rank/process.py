@@ -1,0 +1,93 @@
+"""Turns a copy of pytest into a rank: its own cores, streams, folders and seeds."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from pytest_recbench._core import linux, pytest_internals
+from pytest_recbench._ipc.rank_config import RankConfig
+from pytest_recbench._launch.fork_server import RankFiles
+from pytest_recbench._measure.devices import DEVICES
+
+# Their listeners write to terminals, files and sockets that belong to the pytest process.
+_REPORTING_HOOKS = (
+    "pytest_runtest_logstart",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+)
+
+
+def prepare(config: pytest.Config, rank_config: RankConfig, files: RankFiles) -> None:
+    faulthandler.enable(files.stack)
+    faulthandler.register(linux.STACK_SIGNAL, files.stack)
+    os.environ.update(
+        library_environment(rank_config),
+        RANK=str(rank_config.rank),
+        WORLD_SIZE=str(rank_config.world_size),
+        LOCAL_RANK=str(rank_config.local_rank),
+        LOCAL_WORLD_SIZE=str(rank_config.local_world_size),
+        GROUP_RANK=str(rank_config.node),
+    )
+    for thread in linux.threads():
+        linux.pin(thread, rank_config.cpus)
+    if rank_config.backend == "gloo":
+        _stop_preempting_on_wake_up()
+    if rank_config.options.is_paired:
+        # Otherwise each step faults its temporaries in again, at a cost that varies by launch.
+        linux.keep_freed_memory()
+    torch.set_num_threads(rank_config.threads)
+    # Unseeded data would make exact metrics vary. A seed that a person chose is small.
+    if torch.initial_seed() >= 2**32:
+        torch.manual_seed(0)
+    pytest_internals.capture_into(config, files.stdout, files.stderr)
+    for name in _REPORTING_HOOKS:
+        pytest_internals.remove_listeners(getattr(config.hook, name))
+    use_temp_folder(config, rank_config)
+    atexit._clear()
+    gc.freeze()
+
+
+def _stop_preempting_on_wake_up() -> None:
+    """Gloo's socket thread spins on a lock. If it preempts the holder, a whole time slice is lost.
+
+    That adds milliseconds to collectives at random. Threads that start later inherit the class.
+    """
+    with contextlib.suppress(OSError):  # some sandboxes forbid it, and then all launches pay alike
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def library_environment(rank_config: RankConfig) -> dict[str, str]:
+    """What libraries read once, when they load."""
+    own = DEVICES[rank_config.device].environment(rank_config)
+    return {"OMP_NUM_THREADS": str(rank_config.threads), **own}
+
+
+def use_temp_folder(config: pytest.Config, rank_config: RankConfig) -> None:
+    for path in (rank_config.temp_path, rank_config.shared_path):
+        Path(path).mkdir(parents=True, exist_ok=True)
+    pytest_internals.set_temp_folder(config, Path(rank_config.temp_path))
+
+
+def finish() -> None:
+    """Do what a Python process does at its end, since a rank never gets there."""
+    atexit._run_exitfuncs()
+    coverage = sys.modules.get("coverage")
+    measuring = coverage.Coverage.current() if coverage else None
+    # Only a run that gives each process a data file of its own will merge ours.
+    if measuring and (measuring._data_suffix or measuring.get_option("run:parallel")):
+        measuring.stop()
+        measuring.save()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,1 @@
+"""What the user reads, with one renderer for each format."""

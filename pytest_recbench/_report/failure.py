@@ -1,0 +1,113 @@
+"""The message of a benchmark that fails its gate."""
+
+from __future__ import annotations
+
+import shlex
+
+from pytest_recbench._core.metrics import METRICS, RATIOS
+from pytest_recbench._core.text import count, interval, number, printable, signed_percent
+from pytest_recbench._judge.checks import Check
+from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
+
+
+def inconclusive_advice(has_base: bool) -> str:
+    sharper = "" if has_base else "measure both commits in turns with --recbench-against, "
+    return (
+        "Noise or the machine's state leaves it open. Run on a quieter machine, raise "
+        f"--recbench-max-launches, {sharper}or gate exact metrics alone with --recbench-gate=exact."
+    )
+
+
+def failure_message(outcome: BenchmarkOutcome) -> str:
+    failing = [finding for finding in outcome.findings if finding.failing]
+    checks = [check for finding in failing for check in finding.failing]
+    lines = ["; ".join(dict.fromkeys(_headline(check, outcome) for check in checks))]
+    for finding in failing:
+        lines += ["", finding.label(outcome.id), *details(outcome, finding, finding.failing)]
+    return "\n".join(map(printable, lines + next_steps(outcome, checks)))
+
+
+def details(outcome: BenchmarkOutcome, finding: Finding, checks: list[Check]) -> list[str]:
+    """All that is known about these checks of one measurement."""
+    judgement = finding.judgement
+    setting = (
+        f"{count(judgement.launches, 'launch', 'launches')} of "
+        f"{count(judgement.result.world_size, 'rank')}"
+    )
+    setting += f" on {outcome.profile.name}" if outcome.profile else ""
+    lines = [setting + (f", against {outcome.base}" if outcome.base else "")]
+    since = "the base" if outcome.base else "the baseline was recorded"
+    if judgement.changes:
+        lines += ["", f"Changed since {since}, so it cannot be compared:"]
+        lines += [f"  {line}" for change in judgement.changes for line in change.split("\n")]
+    for check in checks:
+        if check.bound is not None and check.measured is not None:
+            lines += ["", _headline(check, outcome), *_figures(check, outcome, finding)]
+    if finding.explanation:
+        lines += ["", *finding.explanation.lines]
+    elif judgement.context:
+        lines += ["", f"Also different since {since}:", *(f"  {x}" for x in judgement.context)]
+    if finding.notes or judgement.doubts:
+        lines += ["", *finding.notes, *judgement.doubts]
+    return lines
+
+
+def next_steps(outcome: BenchmarkOutcome, checks: list[Check]) -> list[str]:
+    lines = []
+    if any(check.verdict == "inconclusive" for check in checks):
+        lines += ["", inconclusive_advice(bool(outcome.base))]
+    if any(check.against == "limit" for check in checks):
+        lines += ["", "No update moves a fixed limit. If the change is intended, edit the limit."]
+    if not any(check.against == "baseline" for check in checks):
+        return lines
+    if outcome.own_update_command and not outcome.base:
+        command = outcome.own_update_command
+        lines += ["", "If this is intended, record it and commit the baselines:", f"  {command}"]
+    elif outcome.own_update_command:
+        option = shlex.quote(f"--recbench-accept={outcome.id}")
+        lines += ["", "If this is intended, let it through with:", f"  {option}"]
+    return lines
+
+
+def _headline(check: Check, outcome: BenchmarkOutcome) -> str:
+    if check.verdict == "changed":
+        if outcome.base:
+            return "the benchmark cannot be compared with the base"
+        return "the benchmark changed since its baseline was recorded"
+    if check.verdict == "new":
+        return "new: there is no baseline to compare with"
+    if check.against == "limit":
+        broken = "breaks its limit" if check.verdict == "regressed" else "inconclusive at its limit"
+        return f"{check.metric} {broken}"
+    change = "" if check.change is None else f" ({signed_percent(check.change)})"
+    return f"{check.metric} {check.verdict}{change}"
+
+
+def _figures(check: Check, outcome: BenchmarkOutcome, finding: Finding) -> list[str]:
+    assert check.bound is not None and check.measured is not None
+    rows = {}
+    if check.baseline is not None:
+        spread = f" (spread {check.baseline_spread:.1%})" if check.baseline_spread else ""
+        rows["base" if outcome.base else "baseline"] = number(check.baseline) + spread
+    rows["measured"] = number(check.measured)
+    if check.paired_changes:
+        rows["launches"] = "; ".join(map(signed_percent, check.paired_changes))
+    elif len(check.by_launch) > 1:
+        rows["measured"] += f" (launches: {'; '.join(map(number, check.by_launch))})"
+    if check.interval:
+        rows["interval"] = f"{interval(check.interval)} (90%)"
+    why = check.source
+    if check.baseline is not None and check.tolerance is not None:
+        why = f"tolerance {check.tolerance * 100:g}%, {why}"
+        if abs(check.bound - check.baseline) > abs(check.baseline) * check.tolerance * 1.000001:
+            why += f"; never under {number(abs(check.bound - check.baseline))} MB"
+    rows["allowed"] = (
+        f"at {'most' if check.side == 'max' else 'least'} {number(check.bound)} ({why})"
+    )
+    metric = (METRICS | RATIOS).get(check.metric)
+    figure = (metric and metric.rank_figure) or check.metric
+    unit = f" ({figure})" if check.metric in RATIOS else ""
+    for rank in finding.judgement.result.ranks:
+        if figure in rank.metrics:
+            rows[f"rank {rank.rank}"] = number(rank[figure]) + unit
+    return [f"  {label:<9} {text}" for label, text in rows.items()]

@@ -1,0 +1,38 @@
+"""The report as one file that needs no network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import resources
+
+from pytest_recbench._core.text import number, printable
+from pytest_recbench._judge.outcome import BenchmarkOutcome
+from pytest_recbench._report.overview import (
+    HEADINGS,
+    closing_lines,
+    headline,
+    rows_of,
+    tally,
+    unmeasured_lines,
+)
+from pytest_recbench._report.plots import figures_of
+
+
+def render_html(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
+    import jinja2
+    from plotly.offline import get_plotlyjs
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(printable=printable, number=number, figures=figures_of)
+    template = resources.files("pytest_recbench._report").joinpath("report.html").read_text("utf-8")
+    return environment.from_string(template).render(
+        headline=headline(outcomes, problems),
+        tally=tally(outcomes),
+        troubles=[*problems, *unmeasured_lines(outcomes)],
+        headings=HEADINGS,
+        rows=rows_of(outcomes),
+        closing=list(closing_lines(outcomes)) if outcomes else [],
+        plotly=get_plotlyjs(),
+    )

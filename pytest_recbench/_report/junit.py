@@ -1,0 +1,45 @@
+"""A benchmark's figures as properties of its test, which `--junitxml` writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from pytest_recbench._core.text import printable
+from pytest_recbench._judge.outcome import BenchmarkOutcome
+from pytest_recbench._report.failure import failure_message
+
+
+def junit_properties(outcome: BenchmarkOutcome) -> list[tuple[str, Any]]:
+    properties: list[tuple[str, Any]] = []
+    for finding in outcome.findings:
+        result = finding.judgement.result
+        prefix = "recbench" if result.name is None else f"recbench[{result.name}]"
+        properties.append((f"{prefix}.verdict", finding.status))
+        properties += [(f"{prefix}.{name}", figure) for name, figure in result.metrics.items()]
+    return properties
+
+
+def render_junit(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
+    """For `recbench report`, which has no pytest to write it."""
+    suite = Element("testsuite", name="recbench")
+    for outcome in outcomes:
+        file, _, test = printable(outcome.id).partition("::")
+        case = SubElement(suite, "testcase", classname=file, name=test)
+        if properties := junit_properties(outcome):
+            listed = SubElement(case, "properties")
+            for name, value in properties:
+                SubElement(listed, "property", name=printable(name), value=str(value))
+        if any(finding.failing for finding in outcome.findings):
+            text = failure_message(outcome)
+            SubElement(case, "failure", message=text.partition("\n")[0]).text = text
+        elif not outcome.findings:
+            tag = "failure" if outcome.status == "failed" else "skipped"
+            SubElement(case, tag, message=printable(outcome.reason or outcome.status))
+    for problem in problems:
+        case = SubElement(suite, "testcase", classname="recbench", name="the run")
+        SubElement(case, "failure", message=printable(problem))
+    for key, path in (("tests", "*"), ("failures", "*/failure"), ("skipped", "*/skipped")):
+        suite.set(key, str(len(suite.findall(path))))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(suite, "unicode")}\n'

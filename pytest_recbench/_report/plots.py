@@ -1,0 +1,106 @@
+"""One benchmark's plots, as figures for Plotly."""
+
+from __future__ import annotations
+
+import html
+from typing import Any
+
+from pytest_recbench._core.text import printable
+from pytest_recbench._report.overview import Row
+
+Figure = dict[str, Any]
+
+# Told apart with any kind of colour vision.
+_NOW, _BEFORE = "#d55e00", "#0072b2"
+_RANKS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0072b2", "#555555")
+_LABEL_LENGTH = 34
+
+
+def figures_of(row: Row) -> list[Figure]:
+    return [f for plot in (_distributions, _by_rank, _memory, _causes) if (f := plot(row))]
+
+
+def _figure(title: str, traces: list[dict[str, Any]], **layout: Any) -> Figure:
+    return {"data": traces, "layout": {"title": {"text": title}, **layout}}
+
+
+def _axis(title: str, **options: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, "automargin": True, **options}
+
+
+def _other_side(row: Row) -> str:
+    return "base" if row.outcome.base else "baseline"
+
+
+def _distributions(row: Row) -> Figure | None:
+    before = row.finding.before
+    sides = [
+        ("now", row.finding.series.slowest_steps_ms, _NOW),
+        (_other_side(row), before.step_ms if before else (), _BEFORE),
+    ]
+    traces = [
+        {"type": "violin", "name": name, "x": steps, "line": {"color": colour, "width": 1}}
+        | {"box": {"visible": True}, "points": False, "spanmode": "hard"}
+        for name, steps, colour in sides
+        if steps
+    ]
+    return _figure("Step times", traces, xaxis=_axis("ms"), showlegend=False) if traces else None
+
+
+def _by_rank(row: Row) -> Figure | None:
+    traces = [
+        {"type": "scatter", "mode": "lines", "name": f"rank {rank}", "y": steps}
+        | {"line": {"width": 1, "color": _RANKS[rank % len(_RANKS)]}}
+        for rank, steps in enumerate(row.finding.series.measurement.step_ms)
+    ]
+    axes = {
+        "xaxis": _axis("sampled steps of all launches"),
+        "yaxis": _axis("ms", rangemode="tozero"),
+    }
+    return _figure("Step times by rank", traces, **axes) if traces else None
+
+
+def _memory(row: Row) -> Figure | None:
+    result, before = row.finding.judgement.result, row.finding.before
+    if result.memory_peak_mb is None:
+        return None
+    labels = [f"rank {rank.rank}" for rank in result.ranks]
+    now = [rank.memory_peak_mb for rank in result.ranks]
+    old = list(before.rank_memory_mb) if before else []
+    if before and not old and "memory_peak_mb" in before.metrics:
+        # A baseline keeps no figure for each rank.
+        labels, now = ["worst rank", *labels], [result.memory_peak_mb, *now]
+        old = [before.metrics["memory_peak_mb"]]
+    traces = [
+        {"type": "bar", "name": name, "x": labels[: len(mb)], "y": mb, "marker": {"color": colour}}
+        for name, mb, colour in ((_other_side(row), old, _BEFORE), ("now", now, _NOW))
+        if mb
+    ]
+    return _figure("Peak memory", traces, yaxis=_axis("MB", rangemode="nonnegative"))
+
+
+def _causes(row: Row) -> Figure | None:
+    explanation = row.finding.explanation
+    ranked = list(enumerate(explanation.causes if explanation else (), 1))
+    sized = [cause for _, cause in ranked if cause.ms or cause.mb]
+    if not sized:
+        return None
+    unit, title = ("ms", "ms a step") if sized[0].ms else ("mb", "MB")
+    shown = [(place, cause) for place, cause in ranked if getattr(cause, unit)]
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [f"{place}. {_label(cause.name or cause.kind)}" for place, cause in shown],
+        "x": [getattr(cause, unit) for _, cause in shown],
+        "width": 0.5,
+        "marker": {"color": _NOW},
+    }
+    rows = _axis("", range=[max(len(shown), 3) - 0.5, -0.5])
+    return _figure("Causes", [trace], xaxis=_axis(title), yaxis=rows, showlegend=False)
+
+
+def _label(text: str) -> str:
+    """Plotly reads tags in its labels."""
+    text = printable(text)
+    short = text if len(text) <= _LABEL_LENGTH else "…" + text[1 - _LABEL_LENGTH :]
+    return html.escape(short, quote=False)

@@ -1,0 +1,145 @@
+"""The file that `--recbench-json` writes and the `recbench` command reads.
+
+docs/reference.md describes it. It holds all that any report needs.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_recbench._baselines.baseline_format import decode_json
+from pytest_recbench._core.serialize import from_plain, to_plain
+from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
+from pytest_recbench._report.results_layout import LAYOUT
+from pytest_recbench.errors import RecbenchError
+
+FORMAT = 1
+
+# Where the keys of an entry lie in a Finding. The rest of each record goes under "detail".
+_RESULT = ("name", "device", "world_size", "steps", "metrics", "plan")
+_MEASUREMENT = ("workload", "versions", "step_ms", "breakdown")
+_JUDGEMENT = ("launches", "checks", "changes")
+_FINDING = ("before", "explanation", "accepted_by")
+
+_line = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def render_results(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str] = ()) -> str:
+    ordered = sorted(outcomes, key=lambda outcome: outcome.id)
+    entries = [
+        ",\n".join(f"      {_line(key)}: {_line(value)}" for key, value in _entry(each, f).items())
+        for each in ordered
+        for f in each.findings
+    ]
+    benchmarks = ",".join(f"\n    {{\n{entry}\n    }}" for entry in entries)
+    not_measured = [
+        {"id": each.id, "status": each.status, "reason": each.reason}
+        for each in ordered
+        if not each.findings
+    ]
+    return (
+        f'{{\n  "format": {FORMAT},\n  "benchmarks": [{benchmarks}\n  ],\n'
+        f'  "not_measured": {_line(not_measured)},\n  "problems": {_line(list(problems))}\n}}\n'
+    )
+
+
+def _entry(outcome: BenchmarkOutcome, finding: Finding) -> dict[str, Any]:
+    assert outcome.profile
+    own = to_plain(finding, LAYOUT)
+    test = to_plain(replace(outcome, findings=[]), LAYOUT)
+    judgement, series = own.pop("judgement"), own.pop("series")
+    result, measurement = judgement.pop("result"), series.pop("measurement")
+    del measurement["result"], test["findings"]
+    entry = {
+        "id": test.pop("id"),
+        "name": None,
+        "verdict": finding.judgement.verdict,
+        "failed": bool(finding.failing),
+        "recorded": bool(finding.recorded),
+        "backend": outcome.profile.backend,
+        "profile": outcome.profile.name,
+        "start": test.pop("start"),
+        "base": test.pop("base"),
+        **{key: result[key] for key in _RESULT},
+        "ranks": [{"rank": rank["rank"], **rank["metrics"]} for rank in result["ranks"]],
+        "by_launch": series.pop("by_launch"),
+        **{key: judgement.pop(key) for key in _JUDGEMENT},
+        **{key: own.pop(key) for key in _FINDING},
+        **{key: measurement.pop(key) for key in _MEASUREMENT},
+        "notes": [*outcome.notes, *finding.notes, *finding.judgement.context, *judgement["doubts"]],
+        "detail": {
+            "test": test,
+            "finding": own,
+            "judgement": judgement,
+            "series": series,
+            "measurement": measurement,
+        },
+    }
+    entry["checks"] = [
+        {key: value for key, value in check.items() if value not in (None, [])}
+        | ({check["side"]: check["bound"]} if check["side"] else {})
+        for check in entry["checks"]
+    ]
+    return entry
+
+
+def read_results(path: Path) -> tuple[list[BenchmarkOutcome], list[str]]:
+    """The outcomes, and the problems of the run as a whole."""
+    try:
+        return _parse(decode_json(path.read_bytes()))
+    except OSError as error:
+        raise RecbenchError(f"cannot read the results file {path}: {error.strerror}") from None
+    except RecbenchError as error:
+        raise RecbenchError(f"cannot read the results file {path}: {error}") from None
+
+
+def _parse(document: Any) -> tuple[list[BenchmarkOutcome], list[str]]:
+    if not (isinstance(document, dict) and isinstance(document.get("benchmarks"), list)):
+        raise RecbenchError("it was not written by --recbench-json")
+    if (version := from_plain(int, document.get("format"), '"format"')) != FORMAT:
+        raise RecbenchError(
+            f"it has format {version}, and this pytest-recbench reads format {FORMAT}"
+            + (": upgrade pytest-recbench" if version > FORMAT else "")
+        )
+    outcomes: list[BenchmarkOutcome] = []
+    for number, entry in enumerate(document["benchmarks"]):
+        outcome = _outcome(entry, f"benchmarks[{number}]")
+        if outcomes and outcomes[-1].id == outcome.id:
+            outcomes[-1].findings.extend(outcome.findings)
+        else:
+            outcomes.append(outcome)
+    outcomes += from_plain(
+        list[BenchmarkOutcome], document.get("not_measured", []), "not_measured", LAYOUT
+    )
+    return outcomes, from_plain(list[str], document.get("problems", []), "problems")
+
+
+def _outcome(entry: Any, place: str) -> BenchmarkOutcome:
+    def keys(names: Sequence[str]) -> dict[str, Any]:
+        return {name: entry[name] for name in names}
+
+    try:
+        detail = entry["detail"]
+        ranks = [
+            {"rank": rank["rank"], "metrics": {k: v for k, v in rank.items() if k != "rank"}}
+            for rank in entry["ranks"]
+        ]
+        result = keys(_RESULT) | {"ranks": ranks}
+        measurement = detail["measurement"] | keys(_MEASUREMENT) | {"result": result}
+        finding = detail["finding"] | keys(_FINDING)
+        finding["judgement"] = detail["judgement"] | keys(_JUDGEMENT) | {"result": result}
+        finding["series"] = detail["series"] | keys(["by_launch"]) | {"measurement": measurement}
+        test = detail["test"] | keys(["id", "start", "base"]) | {"findings": [finding]}
+    except KeyError as error:
+        raise RecbenchError(f"{place} lacks the key {_line(error.args[0])}") from None
+    except (TypeError, AttributeError):
+        raise RecbenchError(f"{place} is not laid out as a benchmark") from None
+    outcome = from_plain(BenchmarkOutcome, test, place, LAYOUT)
+    series = outcome.findings[0].series
+    if not (outcome.profile and series.by_launch and series.measurement.result.ranks):
+        raise RecbenchError(f"{place} has no hardware, no launches or no ranks")
+    return outcome

@@ -1,0 +1,52 @@
+"""The keys of the results file, record by record. They are released, and so never change.
+
+A field that is not listed is not stored. To rename a field, keep its key: `old_key="new_field"`.
+A key may be added if its field has a default, which older files then get.
+"""
+
+from __future__ import annotations
+
+from pytest_recbench._aggregate.launches import Series
+from pytest_recbench._baselines import breakdown_store
+from pytest_recbench._core.hardware_profile import HardwareProfile
+from pytest_recbench._core.metrics import Limit, Metric
+from pytest_recbench._core.serialize import Layout, stored_keys
+from pytest_recbench._judge.causes import Cause
+from pytest_recbench._judge.checks import Check
+from pytest_recbench._judge.explanation import Explanation
+from pytest_recbench._judge.outcome import Before, BenchmarkOutcome, Finding
+from pytest_recbench._judge.verdicts import Judgement
+from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
+
+LAYOUT: Layout = {
+    **breakdown_store.LAYOUT,
+    BenchmarkOutcome: stored_keys(
+        "id status file profile start base findings notes update_command own_update_command "
+        "stored_as baselines is_smoke reason"
+    ),
+    HardwareProfile: stored_keys(
+        "device backend model count threads oversubscribed shared_gpus machines label"
+    ),
+    Finding: stored_keys(
+        "judgement series recorded notes before explanation tolerances accepted_by"
+    ),
+    Judgement: stored_keys(
+        "result launches checks changes version_changes plan_changes is_reference doubts"
+    ),
+    Check: stored_keys(
+        "metric kind against verdict measured by_launch settled side bound source tolerance "
+        "baseline baseline_spread change interval paired_changes fails"
+    ),
+    Series: stored_keys("measurement by_launch machines"),
+    Measurement: stored_keys(
+        "result workload versions limits custom variant_of anchors_limits slowed_by notes "
+        "step_ms turns_ms machine breakdown"
+    ),
+    BenchmarkResult: stored_keys("name device world_size steps metrics ranks plan"),
+    RankResult: stored_keys("rank metrics"),
+    Limit: stored_keys("metric side value source"),
+    Metric: stored_keys("name kind better tolerance floor min_steps definition"),
+    Before: stored_keys("metrics step_ms rank_memory_mb"),
+    Explanation: stored_keys("title causes remark"),
+    Cause: stored_keys("kind name detail ms mb"),
+}

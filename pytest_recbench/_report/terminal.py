@@ -1,0 +1,69 @@
+"""The table at the end of a run, and the count of what was compared and what was not."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from pytest_recbench._core.text import printable
+from pytest_recbench._judge.outcome import BenchmarkOutcome
+from pytest_recbench._report.overview import HEADINGS, Row, closing_lines, rows_of, tally
+
+Line = tuple[str, str | None]  # its text, and its colour
+
+_COLOURS = {"regressed": "red", "changed": "red", "improved": "green", "pass": None}
+_COLOURS |= dict.fromkeys(("inconclusive", "new", "accepted"), "yellow")
+_TEXT_COLUMNS = ("verdict", "metric")
+_METRIC_WIDTH = 11
+
+
+def summary_lines(
+    outcomes: Sequence[BenchmarkOutcome],
+    problems: Sequence[str],
+    width: int,
+    explains: bool = False,
+) -> Iterator[Line]:
+    rows = rows_of(outcomes)
+    if rows:
+        yield from _table(rows, width)
+        yield "", None
+    for row in rows:
+        # A failure has shown its own.
+        if explains and row.finding.explanation and not row.finding.failing:
+            for line in (row.label, *row.finding.explanation.lines, ""):
+                yield printable(line), None
+    if outcomes:
+        for line in (tally(outcomes), *closing_lines(outcomes)):
+            yield printable(line), None
+    for problem in problems:
+        yield printable(f"FAILED: {problem}"), "red"
+
+
+def _table(rows: Sequence[Row], width: int) -> Iterator[Line]:
+    """Names go last where they fit, and else on lines of their own."""
+    table = [list(HEADINGS), *(list(map(printable, row.cells)) for row in rows)]
+    for cells in table:
+        if len(cells[1]) > _METRIC_WIDTH:  # the line below has it whole
+            cells[1] = cells[1][: _METRIC_WIDTH - 2] + ".."
+    used = [n for n in range(len(HEADINGS)) if any(cells[n] for cells in table[1:])]
+    widths = {n: max(len(cells[n]) for cells in table) for n in used}
+    header, *lines = (
+        "  ".join(
+            (str.ljust if HEADINGS[n] in _TEXT_COLUMNS else str.rjust)(cells[n], widths[n])
+            for n in used
+        )
+        for cells in table
+    )
+    labels = [printable(row.label) for row in rows]
+    names_fit = len(header) + 2 + max(map(len, labels)) <= width
+    indent = "" if names_fit or len(header) + 2 > width else "  "
+    yield indent + header + ("  benchmark" if names_fit else ""), "bold"
+    for row, line, label in zip(rows, lines, labels, strict=True):
+        if names_fit:
+            yield f"{line}  {label}", _COLOURS.get(row.status)
+        else:
+            yield label, None
+            yield indent + line, _COLOURS.get(row.status)
+        margin = " " * (len(indent) + widths[0] + 2)
+        for extra in textwrap.wrap(printable(row.extras), max(width - len(margin), 20)):
+            yield margin + extra, None

@@ -1,0 +1,1 @@
+"""In the pytest process: redirect a test to ranks, launch until it has a verdict, replay it."""

@@ -1,0 +1,119 @@
+"""After a benchmark's last launch: record it, explain it, and decide whether it fails."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pytest_recbench._aggregate.launches import Series
+from pytest_recbench._baselines.entries import recordable
+from pytest_recbench._baselines.store import BaselineStore
+from pytest_recbench._core.options import SETTINGS
+from pytest_recbench._judge import recording
+from pytest_recbench._judge.findings import finding_of
+from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
+from pytest_recbench._launch.launcher import Request
+from pytest_recbench._launch.rank_group import Launch
+from pytest_recbench._session.launch_history import LaunchHistory, tracer_notes
+from pytest_recbench._session.update_command import update_command
+from pytest_recbench.results import Measurement
+
+
+class Finalizer:
+    def __init__(
+        self,
+        item: pytest.Item,
+        history: LaunchHistory,
+        request: Request,
+        store: BaselineStore,
+        notes: list[str],
+    ) -> None:
+        self._item = item
+        self._settings = item.config.stash[SETTINGS]
+        self._history = history
+        self._start = request.start
+        self._profile = request.placement.profile
+        self._store = store
+        self._notes = notes
+        self._records = self._settings.update and not recording.obstacle(
+            history.judgements.values()
+        )
+
+    @property
+    def wants_explanation(self) -> bool:
+        if self._settings.no_explain:
+            return False
+        launches = [launch for each in self._history.ours.values() for launch in each]
+        if any(launch.slowed_by for launch in launches) or not any(
+            launch.result.steps for launch in launches
+        ):
+            return False
+        alarming = {"regressed", *({"inconclusive"} & set(self._settings.fail_on))}
+        verdicts = {judgement.verdict for judgement in self._history.judgements.values()}
+        return self._records or self._settings.explain or bool(verdicts & alarming)
+
+    def finalize(self, breakdown_launch: Launch) -> BenchmarkOutcome:
+        settings, config, source = self._settings, self._item.config, self._history.source
+        series = {
+            name: Series.of(launches, breakdown_launch.breakdown(name))
+            for name, launches in self._history.ours.items()
+        }
+        findings = [self._finding(name, series, breakdown_launch) for name in series]
+        if self._records:
+            test, measured = self._history.test, list(series.values())
+            self._notes += recording.record(
+                self._store, self._profile, self._item.path, test, measured
+            )
+        elif settings.update:
+            self._notes.append("A benchmark that breaks a fixed limit is not recorded.")
+        if settings.smoke:
+            self._notes.append("--recbench-smoke: one cold step each, and no verdicts.")
+        elif settings.gate == "exact":
+            self._notes.append("--recbench-gate=exact: timings are shown, but not gated.")
+        return BenchmarkOutcome(
+            self._item.nodeid,
+            "measured",
+            Path(os.path.relpath(self._item.path, config.rootpath)).as_posix(),
+            self._profile,
+            self._start,
+            source.label,
+            findings,
+            list(dict.fromkeys(self._notes + source.notes)),
+            update_command(config),
+            update_command(config, self._item),
+            self._history.test,
+            os.path.relpath(self._store.folder, config.rootpath),
+            settings.smoke,
+        )
+
+    def _finding(
+        self, name: str | None, series: dict[str | None, Series], breakdown_launch: Launch
+    ) -> Finding:
+        history, settings, own = self._history, self._settings, series[name]
+        launches, judgement, source = history.ours[name], history.judgements[name], history.source
+        counterpart = source.counterpart(name)
+        if own.measurement.breakdown:
+            counterpart = replace(counterpart, reference=source.reference(name, breakdown_launch))
+        notes = _notes_of(launches)
+        notes += recording.advice(launches) if self._records else source.advice(name, judgement)
+        siblings = [each.measurement for each in series.values()]
+        finding = finding_of(own, judgement, counterpart, history.rules, siblings, notes)
+        if self._records:
+            finding = replace(
+                finding,
+                recorded=sorted({metric.kind for metric in recordable(launches)}),
+                explanation=finding.explanation if own.measurement.is_variant else None,
+            )
+        return finding.gated(self._item.nodeid, settings.fail_on, settings.accept, settings.update)
+
+
+def _notes_of(launches: Sequence[Measurement]) -> list[str]:
+    # What one launch in many reports, such as drift, was that launch's bad luck.
+    counts = Counter(note for launch in launches for note in launch.notes)
+    notes = [note for note, count in counts.items() if 2 * count >= len(launches)]
+    return notes + tracer_notes(launches)

@@ -1,0 +1,81 @@
+"""All launches of one benchmark so far, and whether they are enough."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_recbench._aggregate.launches import stack_launches
+from pytest_recbench._baselines.baseline_format import entry_key
+from pytest_recbench._core.options import Settings
+from pytest_recbench._judge import recording
+from pytest_recbench._judge.rules import Rules
+from pytest_recbench._judge.verdicts import Judgement, marked_changed
+from pytest_recbench._launch.rank_group import Launch
+from pytest_recbench._session.evidence import EvidenceSource
+from pytest_recbench.errors import RecbenchError
+from pytest_recbench.results import Measurement
+
+LaunchesByName = dict[str | None, list[Measurement]]
+
+
+@dataclass
+class LaunchHistory:
+    test: str  # its name in baseline files
+    rules: Rules
+    source: EvidenceSource
+    is_judged: bool  # False under --recbench-smoke
+    count: int = 0
+    ours: LaunchesByName = field(default_factory=dict)
+    judgements: dict[str | None, Judgement] = field(default_factory=dict)
+
+    def add(self, launch: Launch) -> None:
+        if not launch.measurements:
+            raise RecbenchError(
+                "the test uses the recbench fixture, but took no measurement: call recbench(fn)"
+            )
+        self.count += 1
+        add_by_name(launch, self.ours, "one launch")
+        self.source.add(launch)
+        self.judgements = {name: self._judgement(name) for name in self.ours}
+        gone = self.source.entry_keys() - {entry_key(self.test, name) for name in self.ours}
+        changes = [*self.source.changes(), *(f"{k} is no longer measured" for k in sorted(gone))]
+        first = next(iter(self.ours))
+        self.judgements[first] = marked_changed(self.judgements[first], changes)
+
+    def wants_more(self, settings: Settings) -> bool:
+        if settings.smoke or (settings.update and recording.obstacle(self.judgements.values())):
+            return False
+        least = settings.record_launches if settings.update else 1
+        if self.count < max(least, settings.min_launches):
+            return True
+        waiting = []
+        for judgement in self.judgements.values():
+            # Once one metric has surely regressed, timings are not worth their many launches.
+            is_lost = any(c.verdict == "regressed" and c.settled for c in judgement.checks)
+            for check in (each for each in judgement.checks if not each.settled):
+                is_moot = settings.update or (is_lost and check.kind == "timing")
+                waiting.append(check.against == "limit" or not is_moot)
+        return any(waiting) and self.count < settings.max_launches
+
+    def _judgement(self, name: str | None) -> Judgement:
+        launches = self.ours[name]
+        if not self.is_judged:
+            return Judgement(stack_launches([each.result for each in launches]), len(launches), ())
+        return self.source.counterpart(name).judge(launches, self.rules)
+
+
+def add_by_name(launch: Launch, by_name: LaunchesByName, what: str) -> None:
+    names = [measurement.result.name for measurement in launch.measurements]
+    if by_name and names != list(by_name):
+        raise RecbenchError(f"{what} took the measurements {list(by_name)}, and the next {names}")
+    for measurement in launch.measurements:
+        if launch.was_debugged:
+            measurement = replace(measurement, slowed_by="a debugger")
+        by_name.setdefault(measurement.result.name, []).append(measurement)
+
+
+def tracer_notes(launches: Sequence[Measurement]) -> list[str]:
+    if tracer := next((launch.slowed_by for launch in launches if launch.slowed_by), None):
+        return [f"Timings were neither judged nor recorded, because {tracer} slowed them."]
+    return []

@@ -1,0 +1,99 @@
+"""Evidence from the base, whose ranks take turns with ours."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import pytest
+
+from pytest_recbench._against.base import BaseFails, BaseMatch, BaseProcess
+from pytest_recbench._baselines.baseline_format import entry_key
+from pytest_recbench._baselines.store import BaselinePair
+from pytest_recbench._core.markers import Spec
+from pytest_recbench._core.options import SETTINGS
+from pytest_recbench._judge.explanation import Reference
+from pytest_recbench._judge.findings import Counterpart
+from pytest_recbench._judge.verdicts import Judgement, as_baseline
+from pytest_recbench._launch.launcher import Request, ShowProgress
+from pytest_recbench._launch.rank_group import Launch
+from pytest_recbench._session.launch_history import LaunchesByName, add_by_name, tracer_notes
+from pytest_recbench.errors import RecbenchError
+
+
+class LiveBase:
+    def __init__(
+        self,
+        item: pytest.Item,
+        spec: Spec,
+        test: str,
+        base: BaseProcess,
+        typed: BaselinePair,
+        progress: ShowProgress,
+    ) -> None:
+        """Of the baseline files in `typed`, only the tolerances and limits are used."""
+        self.label: str | None = base.label
+        self.notes: list[str] = []
+        self._item = item
+        self._test = test
+        self._typed = typed
+        self._changes: list[str] = []
+        self._launches: LaunchesByName = {}
+        self._match = self._find(base, spec, progress)
+
+    def arrange(self, request: Request) -> Request:
+        # Checking the loaded code once is enough: every launch loads the same.
+        options = replace(request.options, verifies=not self._launches)
+        base_ranks = self._match.base_ranks if self._match else None
+        return replace(request, base_ranks=base_ranks, options=options)
+
+    def fork_obstacle(self) -> str | None:
+        obstacle = self._match.fork_obstacle if self._match else None
+        return obstacle and f"in the base, {obstacle}"
+
+    def add(self, launch: Launch) -> None:
+        theirs = launch.base
+        if theirs is None:
+            return
+        if text := theirs.wrong_code:
+            raise RecbenchError(f"the base cannot be told apart from the work tree: {text}")
+        if problem := theirs.first_problem:
+            self._match, self._launches = None, {}
+            if problem.kind in ("skipped", "xfailed"):
+                self.notes.append(f"The base {problem.kind} {self._item.name}: {problem.text}")
+            else:
+                self._changes.append(f"the test fails on the base: {problem.text}")
+        else:
+            add_by_name(theirs, self._launches, "one launch of the base")
+
+    def counterpart(self, name: str | None) -> Counterpart:
+        launches = self._launches.get(name, [])
+        baseline = as_baseline(launches, self._typed[entry_key(self._test, name)])
+        return Counterpart(baseline, launches, in_turns=True)
+
+    def reference(self, name: str | None, breakdown_launch: Launch) -> Reference | None:
+        breakdown = breakdown_launch.base.breakdown(name) if breakdown_launch.base else None
+        return Reference(str(self.label), breakdown, in_turns=True) if breakdown else None
+
+    def entry_keys(self) -> set[str]:
+        return {entry_key(self._test, name) for name in self._launches}
+
+    def changes(self) -> list[str]:
+        return self._changes
+
+    def advice(self, name: str | None, judgement: Judgement) -> list[str]:
+        return tracer_notes(self._launches.get(name, ()))
+
+    def progress(self, launch: int) -> str:
+        return f"launch {launch} of at most {self._item.config.stash[SETTINGS].max_launches}"
+
+    def _find(self, base: BaseProcess, spec: Spec, progress: ShowProgress) -> BaseMatch | None:
+        try:
+            match = base.find(self._item, progress)
+        except BaseFails as failure:
+            self._changes.append(f"the base cannot run: {failure}")
+            return None
+        self.notes += base.notes
+        for key, value in match.needs.items() if match else ():
+            if (ours := getattr(spec, key)) != value:
+                self._changes.append(f"{key} was {value}, and is now {ours}")
+        return None if self._changes else match

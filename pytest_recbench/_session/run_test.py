@@ -1,0 +1,161 @@
+"""Runs one distributed test: place it, and launch it until its verdict is firm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import pytest
+
+from pytest_recbench._against.base import BaseProcess
+from pytest_recbench._baselines.baseline_format import BaselineFile
+from pytest_recbench._baselines.store import BaselinePair, BaselineStore
+from pytest_recbench._core.markers import Spec, name_in_file
+from pytest_recbench._core.options import SETTINGS
+from pytest_recbench._ipc.messages import Conclusion, Ending
+from pytest_recbench._ipc.rank_config import LaunchOptions
+from pytest_recbench._judge.outcome import BenchmarkOutcome
+from pytest_recbench._judge.rules import Rules
+from pytest_recbench._launch.launcher import Launcher, Request
+from pytest_recbench._launch.placement import CannotRunHere, place
+from pytest_recbench._launch.rank_group import Launch
+from pytest_recbench._report.failure import failure_message
+from pytest_recbench._report.junit import junit_properties
+from pytest_recbench._report.trace_file import trace_prefix, write_traces
+from pytest_recbench._session.conclusion import conclusion_of, without_library_logs
+from pytest_recbench._session.evidence import EvidenceSource
+from pytest_recbench._session.finalize import Finalizer
+from pytest_recbench._session.launch_history import LaunchHistory
+from pytest_recbench._session.live_base import LiveBase
+from pytest_recbench._session.progress import ProgressLine
+from pytest_recbench._session.stored_baselines import StoredBaselines
+from pytest_recbench.errors import RecbenchError
+
+
+@dataclass
+class _Run:
+    item: pytest.Item
+    request: Request
+    progress: ProgressLine
+    notes: list[str]
+    last: Launch = field(default_factory=Launch)
+
+
+class DistributedRunner:
+    def __init__(
+        self,
+        config: pytest.Config,
+        specs: Mapping[pytest.Item, Spec],
+        launcher: Launcher,
+        base: BaseProcess | None = None,
+    ) -> None:
+        self._config = config
+        self._settings = config.stash[SETTINGS]
+        self._specs = specs
+        self._numbers = {item: number for number, item in enumerate(specs)}
+        self._launcher = launcher
+        self._base = base
+        self._store = BaselineStore(self._settings.baselines, config.rootpath)
+
+    def conclude(self, item: pytest.Item, plugin_timeout: float | None) -> Conclusion:
+        run = ending = outcome = None
+        try:
+            run = self._prepare(item, plugin_timeout)
+            if self._specs[item].timed:
+                outcome = self._benchmark(run)
+            else:
+                self._choose_start(run, None)
+                run.last = self._launcher.launch(run.request, run.progress.show)
+        except CannotRunHere as reason:
+            ending = Ending("skipped", "setup", str(reason))
+        except RecbenchError as error:
+            ending = Ending("failed", "call", f"recbench: {error}")
+        conclusion = conclusion_of(run.last if run else Launch())
+        if outcome:
+            properties = conclusion.properties + junit_properties(outcome)
+            conclusion = replace(conclusion, outcome=outcome.to_json(), properties=properties)
+            if any(finding.failing for finding in outcome.findings):
+                ending = Ending("failed", "call", failure_message(outcome))
+                conclusion = replace(conclusion, sections=without_library_logs(conclusion.sections))
+        return replace(conclusion, ending=conclusion.ending or ending)
+
+    def _prepare(self, item: pytest.Item, plugin_timeout: float | None) -> _Run:
+        spec, settings, starter = self._specs[item], self._settings, self._launcher.starter
+        hosts = starter.hosts(spec.world_size)
+        nodes = len({location.node for location in starter.locations(spec.world_size)})
+        placement = place(spec, settings, hosts, nodes)
+        timeout = spec.timeout or settings.timeout
+        timeout = min(timeout, plugin_timeout) if plugin_timeout else timeout
+        notes = list(placement.notes)
+        if placement.world_size != spec.world_size:
+            notes.append(f"Ran on all {placement.world_size} workers of the torchrun job.")
+        request = Request(self._numbers[item], placement, settings.start, timeout)
+        return _Run(item, request, ProgressLine(self._config, item.nodeid), notes)
+
+    def _choose_start(self, run: _Run, obstacle: str | None) -> None:
+        device = run.request.placement.profile.device
+        start, note = self._launcher.choose_start(self._settings.start, device, obstacle)
+        run.request = replace(run.request, start=start)
+        run.notes += filter(None, [note])
+
+    def _benchmark(self, run: _Run) -> BenchmarkOutcome | None:
+        """None where a rank went wrong."""
+        settings, history = self._settings, self._start_history(run)
+        self._choose_start(run, history.source.fork_obstacle())
+        while history.count == 0 or (history.wants_more(settings) and not run.last.was_debugged):
+            run.progress.prefix = f"{history.source.progress(history.count + 1)}: "
+            run.last = self._launcher.launch(history.source.arrange(run.request), run.progress.show)
+            if run.last.first_problem:
+                return None
+            history.add(run.last)
+        finalizer = Finalizer(run.item, history, run.request, self._store, run.notes)
+        extra = Launch()
+        if finalizer.wants_explanation or settings.trace:
+            extra = self._explain(run, history.source, finalizer.wants_explanation)
+        return finalizer.finalize(extra)
+
+    def _start_history(self, run: _Run) -> LaunchHistory:
+        settings, spec = self._settings, self._specs[run.item]
+        placement = run.request.placement
+        # A torchrun job of another size must not take the place of the test's own entries.
+        suffix = "" if placement.world_size == spec.world_size else f"@ws{placement.world_size}"
+        test = name_in_file(run.item) + suffix
+        rules = Rules(
+            settings.command_line_tolerance,
+            spec.tolerance,
+            settings.ini_tolerance,
+            settings.gate == "all",
+            settings.max_launches,
+        )
+        profile = placement.profile
+        baselines = BaselinePair(profile.device, BaselineFile(), BaselineFile())
+        if not settings.smoke:
+            baselines = self._store.load(profile, run.item.path)
+        min_steps = rules.steps_needed(baselines.of_test(test).values())
+        run.request = replace(run.request, options=LaunchOptions(min_steps))
+        source: EvidenceSource
+        if self._base:
+            source = LiveBase(run.item, spec, test, self._base, baselines, run.progress.show)
+        else:
+            source = StoredBaselines(run.item, test, self._store, profile, baselines)
+        return LaunchHistory(test, rules, source, is_judged=not settings.smoke)
+
+    def _explain(self, run: _Run, source: EvidenceSource, breaks_down: bool) -> Launch:
+        """A launch of its own, so that neither a profiler nor its crash can touch a verdict."""
+        folder = self._settings.trace
+        prefix = folder and trace_prefix(folder, run.item.nodeid)
+        options = replace(
+            run.request.options, explains=breaks_down, trace_prefix=str(prefix) if prefix else None
+        )
+        run.progress.prefix = "a launch to find causes: "
+        launch = self._launcher.launch(
+            source.arrange(replace(run.request, options=options)), run.progress.show
+        )
+        if first_problem := launch.first_problem or (launch.base and launch.base.first_problem):
+            cause = first_problem.text.partition("\n")[0]
+            run.notes.append(f"No breakdown of {run.item.name} could be taken: {cause}")
+            return Launch()
+        if prefix:
+            write_traces(prefix, launch.traces, launch.base.traces if launch.base else [])
+            run.notes.append(f"Traces for Perfetto are in {folder}.")
+        return launch

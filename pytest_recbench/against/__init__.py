@@ -1,1 +1,0 @@
-"""The other side of `--recbench-against`: the base's files, and a pytest that starts its ranks."""

@@ -1,1 +1,0 @@
-"""Stage 1: what pytest calls. Options, markers, fixtures, and the course of one test."""

@@ -1,1 +1,0 @@
-"""Stage 6: baselines, and verdicts against them."""

@@ -1,1 +1,0 @@
-"""Stage 4: measure a step in each rank."""

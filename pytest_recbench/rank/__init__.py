@@ -1,1 +1,0 @@
-"""Stage 3: life inside a rank process, around the user's test."""

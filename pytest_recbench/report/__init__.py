@@ -1,1 +1,0 @@
-"""Stage 7: what the user reads."""

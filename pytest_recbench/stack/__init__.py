@@ -1,1 +1,0 @@
-"""Stage 5: pure functions that combine ranks into a result, and launches into one figure."""
