@@ -134,6 +134,7 @@ class Measurement:
     turns_ms: tuple[float, ...] = ()  # the median step of each turn that the base's ranks matched
     machine: Mapping[str, float] = field(default_factory=dict)  # its state during the timing
     breakdown: Breakdown | None = None
+    samples_guessed_from: str | None = None  # where no batch or samples= gave their number
 
     @property
     def is_variant(self) -> bool:

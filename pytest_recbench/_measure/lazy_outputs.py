@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CoroutineType, GeneratorType
-from typing import Any
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, MemberDescriptorType
+from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from pytest_recbench._measure import adapters, torch_internals
 from pytest_recbench.errors import RecbenchError
 
 _MAX_DEPTH = 8  # also ends the walk through a container that holds itself
+_NOT_RUN_YET = frozenset((CoroutineType, GeneratorType, AsyncGeneratorType))
 
 
 class LazyOutputs:
@@ -43,21 +47,20 @@ class LazyOutputs:
 
     def stop_needless_search(self) -> None:
         """After the untimed steps: if no output held anything lazy, time no search for it."""
-        if all(wait in (None, self._each) for wait in self._waits.values()):
+        searches = (None, self._each, self._each_flattened, self._each_attribute)
+        if all(wait in searches for wait in self._waits.values()):
             self._searches = False
             self._waits.clear()
 
     def _wait(self, output: Any, depth: int) -> None:
         kind = type(output)
-        if depth == 0 and kind in (CoroutineType, GeneratorType):
-            output.close()
-            raise RecbenchError(
-                f"the step returned a {kind.__name__}, whose code has not run and so was not "
-                "timed. Run it inside the step, with asyncio.run(...) or list(...)."
-            )
-        if kind not in self._waits and kind not in (CoroutineType, GeneratorType):
+        if kind not in self._waits:
+            if kind in _NOT_RUN_YET:
+                if depth == 0:
+                    _refuse_unrun_code(output)
+                return
             self._waits[kind] = self._way_to_wait(kind)
-        if (wait := self._waits.get(kind)) and depth < _MAX_DEPTH:
+        if (wait := self._waits[kind]) and depth < _MAX_DEPTH:
             wait(output, depth + 1)
 
     def _way_to_wait(self, kind: type) -> Callable[[Any, int], object] | None:
@@ -66,14 +69,68 @@ class LazyOutputs:
             return lambda work, _: work.is_completed() or work.wait()
         if issubclass(kind, concurrent.futures.Future):
             return lambda future, depth: self._wait(future.result(), depth)
+        if issubclass(kind, asyncio.Future):
+            return lambda future, depth: self._wait(_result_from_event_loop(future), depth)
         if issubclass(kind, torch_internals.Future) or _is_awaitable(kind):
             return lambda lazy, _: lazy.wait()
+        if not self._searches or kind in (torch.Tensor, torch.nn.Parameter):
+            return None
+        if issubclass(kind, torch.Tensor):  # such as DTensor, whose inner tensor may be lazy
+            flattens = hasattr(kind, "__tensor_flatten__")
+            return self._each_flattened if flattens else self._each_attribute
         is_container = issubclass(kind, Mapping | list | tuple) or dataclasses.is_dataclass(kind)
-        return self._each if is_container and self._searches else None
+        return self._each if is_container else None
 
     def _each(self, container: Any, depth: int) -> None:
         for member in members(container) or ():
             self._wait(member, depth)
+
+    def _each_flattened(self, wrapper: Any, depth: int) -> None:
+        for name in wrapper.__tensor_flatten__()[0]:
+            inner = getattr(wrapper, name)
+            if self._waits.get(type(inner), True) is not None:
+                self._wait(inner, depth)
+
+    def _each_attribute(self, wrapper: Any, depth: int) -> None:
+        for inner in vars(wrapper).values():
+            self._wait(inner, depth)
+        kind: Any = type(wrapper)
+        for name in _slots(kind):
+            self._wait(getattr(wrapper, name, None), depth)
+
+
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    attributes = (item for base in kind.__mro__ for item in vars(base).items())
+    return [name for name, value in attributes if isinstance(value, MemberDescriptorType)]
+
+
+def _refuse_unrun_code(output: Any) -> NoReturn:
+    if not isinstance(output, AsyncGeneratorType):
+        output.close()
+    raise RecbenchError(
+        f"the step returned a {type(output).__name__}, whose code has not run and so was not "
+        "timed. Run it inside the step, with asyncio.run(...) or list(...)."
+    )
+
+
+def _result_from_event_loop(future: asyncio.Future[Any]) -> Any:
+    if future.done():
+        return future.result()
+    loop = future.get_loop()
+    try:
+        own_loop = asyncio.get_running_loop()
+    except RuntimeError:
+        own_loop = None
+    if loop.is_running() and loop is not own_loop:
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(future, None), loop).result()
+    if own_loop is not None:
+        raise RecbenchError(
+            f"the step returned an asyncio {type(future).__name__} that cannot finish, because "
+            "recbench blocks the event loop of an async test. Make the test a plain function, "
+            "and run the work inside the step, with asyncio.run(...)."
+        )
+    return loop.run_until_complete(future)
 
 
 def members(value: Any) -> Iterable[Any] | None:

@@ -13,7 +13,8 @@ from pytest_recbench._core.metrics import METRICS, Limit
 from pytest_recbench._measure import conditions
 from pytest_recbench._measure.custom_metrics import CustomFigure, attach
 from pytest_recbench._measure.passes import Counts, Passes
-from pytest_recbench._measure.step import Step, sparse_batch_sizes
+from pytest_recbench._measure.samples import sparse_batch_sizes
+from pytest_recbench._measure.step import Step
 from pytest_recbench.errors import RecbenchError, RecbenchWarning
 from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
 

@@ -174,6 +174,7 @@ class Passes:
             self.workload.describe([rank["samples"] for rank in ranks]),
             self.workload.versions(has_sharded_modules=bool(plan)),
             slowed_by=next((rank["tracer"] for rank in ranks if rank["tracer"]), None),
+            samples_guessed_from=step.samples_guessed_from,
             notes=tuple(dict.fromkeys(all_notes)),
             step_ms=tuple(thinned_ms(each.step_ns) for each in samples),
             turns_ms=medians_by_turn(samples, turn_sizes),

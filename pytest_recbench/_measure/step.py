@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from pytest_recbench._core import validate
-from pytest_recbench._measure import adapters
-from pytest_recbench._measure.lazy_outputs import LazyOutputs, members
+from pytest_recbench._measure.lazy_outputs import LazyOutputs
+from pytest_recbench._measure.samples import Count, samples_shown
 from pytest_recbench.errors import RecbenchError
 
 Samples = int | Callable[..., int] | None
@@ -20,7 +18,7 @@ Samples = int | Callable[..., int] | None
 class Feed:
     """A step that cycles through batches of its own, and so knows its samples and its period."""
 
-    samples: list[int | None]
+    counts: list[Count]
 
 
 class Step:
@@ -47,11 +45,13 @@ class Step:
         self.period = 1 if period is None else validate.whole_number("period", period)
         self.lazy = LazyOutputs()
         self._calls = [args] if inputs is None else [(*args, item) for item in inputs]
-        self.samples = [_samples(samples, function, call) for call in self._calls]
+        counts = [_count(samples, function, call) for call in self._calls]
         if isinstance(function, Feed) and samples is None and inputs is None:
-            self.samples = function.samples
-            self._calls *= len(self.samples)
-            self.period = math.lcm(self.period, len(self.samples))
+            counts = function.counts
+            self._calls *= len(counts)
+            self.period = math.lcm(self.period, len(counts))
+        self.samples = [count.samples for count in counts]
+        self.samples_guessed_from = next(filter(None, (c.guessed_from for c in counts)), None)
         self.cycle = math.lcm(self.period, len(self._calls))
         self._position = 0
 
@@ -77,30 +77,10 @@ def whole(steps: float, unit: int) -> int:
     return math.ceil(steps / unit) * unit
 
 
-def _samples(given: Samples, function: object, args: tuple[Any, ...]) -> int | None:
+def _count(given: Samples, function: object, args: tuple[Any, ...]) -> Count:
     if given is not None:
-        return validate.whole_number("samples", given(*args) if callable(given) else given, least=0)
+        samples = given(*args) if callable(given) else given
+        return Count(validate.whole_number("samples", samples, least=0))
     if isinstance(function, functools.partial):
         args = (*function.args, *function.keywords.values(), *args)
     return samples_shown(args)
-
-
-def samples_shown(args: Sequence[Any]) -> int | None:
-    # A sparse batch says more than a tensor, which may as well be a weight.
-    sizes = sparse_batch_sizes(args) or {
-        leaf.shape[0] for leaf in _leaves(args) if isinstance(leaf, torch.Tensor) and leaf.dim()
-    }
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def sparse_batch_sizes(args: Sequence[Any]) -> set[int | None]:
-    return {size for adapter in adapters.active() for size in adapter.batch_sizes(_leaves(args))}
-
-
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    inside = members(value)
-    if inside is None:
-        yield value
-    elif depth < 4:
-        for member in inside:
-            yield from _leaves(member, depth + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -76,6 +77,15 @@ def argument_names(operator: Any) -> list[str]:
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
+
+
+def cuda_seed() -> int | None:
+    """The seed that CUDA has, or will get when it starts. Also on a machine without it."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.initial_seed()
+    queued = torch.cuda._lazy_seed_tracker.manual_seed_all_cb
+    seed = inspect.getclosurevars(queued[0]).nonlocals.get("seed") if queued else None
+    return None if seed is None else int(seed) % 2**64
 
 
 def is_in_backward() -> bool:

@@ -16,6 +16,7 @@ import torch
 from pytest_recbench._core import linux, pytest_internals
 from pytest_recbench._ipc.rank_config import RankConfig
 from pytest_recbench._launch.fork_server import RankFiles
+from pytest_recbench._measure import torch_internals
 from pytest_recbench._measure.devices import DEVICES
 
 # Their listeners write to terminals, files and sockets that belong to the pytest process.
@@ -46,15 +47,20 @@ def prepare(config: pytest.Config, rank_config: RankConfig, files: RankFiles) ->
         # Otherwise each step faults its temporaries in again, at a cost that varies by launch.
         linux.keep_freed_memory()
     torch.set_num_threads(rank_config.threads)
-    # Unseeded data would make exact metrics vary. A seed that a person chose is small.
-    if torch.initial_seed() >= 2**32:
-        torch.manual_seed(0)
+    if not _is_seeded():
+        torch.manual_seed(0)  # unseeded data would make exact metrics vary
     pytest_internals.capture_into(config, files.stdout, files.stderr)
     for name in _REPORTING_HOOKS:
         pytest_internals.remove_listeners(getattr(config.hook, name))
     use_temp_folder(config, rank_config)
     atexit._clear()
     gc.freeze()
+
+
+def _is_seeded() -> bool:
+    """torch starts with 64 random bits, and `torch.manual_seed` gives CUDA the same seed."""
+    seed = torch.initial_seed()
+    return seed < 2**32 or seed == torch_internals.cuda_seed()
 
 
 def _stop_preempting_on_wake_up() -> None:

@@ -8,6 +8,7 @@ from pytest_recbench._core.metrics import METRICS, RATIOS
 from pytest_recbench._core.text import count, interval, number, printable, signed_percent
 from pytest_recbench._judge.checks import Check
 from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
+from pytest_recbench._report import guessed_samples
 
 
 def inconclusive_advice(has_base: bool) -> str:
@@ -36,6 +37,8 @@ def details(outcome: BenchmarkOutcome, finding: Finding, checks: list[Check]) ->
     )
     setting += f" on {outcome.profile.name}" if outcome.profile else ""
     lines = [setting + (f", against {outcome.base}" if outcome.base else "")]
+    if any(check.metric in ("qps", "qps_ratio") for check in checks):
+        lines += guessed_samples.lines_for_one(finding)
     since = "the base" if outcome.base else "the baseline was recorded"
     if judgement.changes:
         lines += ["", f"Changed since {since}, so it cannot be compared:"]

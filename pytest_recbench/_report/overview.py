@@ -10,6 +10,7 @@ from pytest_recbench._core.metrics import METRICS, RATIOS, VERDICTS
 from pytest_recbench._core.text import count, interval, number, signed_percent
 from pytest_recbench._judge.checks import Check
 from pytest_recbench._judge.outcome import ACCEPTED, STATUSES, BenchmarkOutcome, Finding
+from pytest_recbench._report import guessed_samples
 from pytest_recbench._report.failure import details, inconclusive_advice, next_steps
 
 HEADINGS = ("verdict", "metric", "change", "interval", "QPS", "p50 ms", "peak MB")
@@ -165,6 +166,7 @@ def closing_lines(outcomes: Sequence[BenchmarkOutcome]) -> Iterator[str]:
     base = next(filter(None, (outcome.base for outcome in outcomes)), None)
     if profiles := sorted({each.profile.name for each in outcomes if each.profile}):
         yield f"On {' and '.join(profiles)}{f', against {base}' if base else ''}."
+    yield from guessed_samples.lines_for_all(outcomes)
     yield from dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
     yield from _notes_by_benchmark(outcomes, len(findings), "the base" if base else "the recording")
     statuses = {finding.status for finding in findings}

@@ -40,7 +40,7 @@ LAYOUT: Layout = {
     Series: stored_keys("measurement by_launch machines"),
     Measurement: stored_keys(
         "result workload versions limits custom variant_of anchors_limits slowed_by notes "
-        "step_ms turns_ms machine breakdown"
+        "step_ms turns_ms machine breakdown samples_guessed_from"
     ),
     BenchmarkResult: stored_keys("name device world_size steps metrics ranks plan"),
     RankResult: stored_keys("rank metrics"),

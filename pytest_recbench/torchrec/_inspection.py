@@ -81,9 +81,9 @@ def sharding_plan(model: nn.Module) -> dict[str, dict[str, Any]]:
 def plan_of(modules: Iterable[Any]) -> dict[str, dict[str, Any]]:
     """Where each table is now. A name that comes again gets a number."""
     plan: dict[str, dict[str, Any]] = {}
-    for module in modules:
-        module = getattr(module, "_embedding_module", module)  # under managed collisions
-        for table, placed in getattr(module, "module_sharding_plan", {}).items():
+    # Feature processors, managed collisions and towers wrap the collection that has the plan.
+    for module in dict.fromkeys(inner for outer in modules for inner in all_modules(outer)):
+        for table, placed in _own_plan(module).items():
             name, twins = table, 1
             while name in plan:
                 twins += 1
@@ -94,3 +94,11 @@ def plan_of(modules: Iterable[Any]) -> dict[str, dict[str, Any]]:
                 "ranks": list(placed.ranks or ()),
             }
     return plan
+
+
+def _own_plan(module: nn.Module) -> dict[str, Any]:
+    if plan := getattr(module, "module_sharding_plan", None):
+        return dict(plan)
+    # An int8 collection keeps no plan, only each table's part of it.
+    groups = getattr(module, "_sharding_type_device_group_to_sharding_infos", {}).values()
+    return {each.embedding_config.name: each.param_sharding for group in groups for each in group}

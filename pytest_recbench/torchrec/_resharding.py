@@ -35,8 +35,10 @@ def reshard(model: Any, moves: Mapping[str, int | Sequence[int]] | None = None) 
     if moves is None:
         moves = {
             table: [(rank + 1) % size for rank in each["ranks"]]
-            for table, each in placed.items()
-            if each["sharding"] in _MOVABLE
+            for path, plan in plans.items()
+            for table, each in plan.items()
+            # A wrapped or int8 collection cannot move, and stays where it is.
+            if each["sharding"] in _MOVABLE and hasattr(parts[path], "module_sharding_plan")
         }
         if not moves or size == 1:
             raise UnsupportedError(

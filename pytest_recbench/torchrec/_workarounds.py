@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensorBase
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed import comm_ops, global_settings
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.fused_params import FUSED_PARAM_QUANT_STATE_DICT_SPLIT_SCALE_BIAS
@@ -102,6 +103,14 @@ def marked_with_optimizer(weight: torch.Tensor, parameters: Mapping[str, Any]) -
     """A context in which sharding finds this fused optimizer, with no hook on the user's module."""
     marks = {"_optimizer_classes": [None], "_optimizer_kwargs": [dict(parameters)]}
     return mock.patch.dict(vars(weight), marks)
+
+
+def correct_devices(module: torch.nn.Module) -> None:
+    """1.8, 1.9: sharding trusts a collection's `device`, which may be a string, or out of date."""
+    for part in module.modules():
+        if isinstance(part, EmbeddingBagCollection | EmbeddingCollection):
+            is_meta = any(weight.is_meta for weight in part.parameters())
+            part._device = torch.device("meta" if is_meta else part.device)
 
 
 def check_each_batch(sharded: Any, check: Callable[[Any], None]) -> None:

@@ -13,7 +13,8 @@ from torchrec.distributed.train_pipeline import train_pipelines
 from torchrec.distributed.train_pipeline.train_pipelines import TrainPipeline
 
 from pytest_recbench._core import validate
-from pytest_recbench._measure.step import Feed, samples_shown, whole
+from pytest_recbench._measure.samples import samples_shown
+from pytest_recbench._measure.step import Feed, whole
 from pytest_recbench.errors import RecbenchError, UnsupportedError
 from pytest_recbench.torchrec import _workarounds
 
@@ -46,7 +47,7 @@ class PipelineStep(Feed):
 
     def __init__(self, pipeline: Any, batches: Sequence[Any]) -> None:
         self.pipeline = pipeline
-        self.samples = [samples_shown((batch,)) for batch in batches]
+        self.counts = [samples_shown((batch,)) for batch in batches]
         self._batches = itertools.cycle(batches)
 
     def __call__(self) -> Any:

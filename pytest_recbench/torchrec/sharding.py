@@ -65,6 +65,8 @@ class ShardedModuleFactory:
             validate.one_of("jit", jit, JITS)
         fused = _optimizers.fused_parameters(optimizer)
         sharders = None if sharders is None else list(sharders)
+        if isinstance(module, nn.Module):
+            _workarounds.correct_devices(module)
         env = ShardingEnv.from_process_group(place.group)
         is_inference = getattr(kernel, "value", kernel) == "quant" or is_quantized(module)
         if is_inference:

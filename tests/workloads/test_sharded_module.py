@@ -5,7 +5,13 @@ import functools
 
 import pytest
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    PoolingType,
+)
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.sharding_plan import (
@@ -16,6 +22,8 @@ from torchrec.distributed.sharding_plan import (
 )
 from torchrec.distributed.types import ShardingPlan, ShardingType
 from torchrec.inference.modules import quantize_inference_model
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import tiny
@@ -129,6 +137,38 @@ def test_a_model_that_is_quantized_already(sharded_module, vbkjt_batch):
 
 def test_int8_tables_from_the_meta_device_are_not_zero(sharded_module, vbkjt_batch):
     model = sharded_module(tiny.bags("meta"), kernel="quant")
+    assert 0.01 < tiny.flat(model(vbkjt_batch(tiny.tables(), 8, variable=False))).abs().mean() < 1
+
+
+def position_weighted():
+    weights = PositionWeightedModuleCollection({f"f{i}": 32 for i in range(3)})
+    return FeatureProcessedEmbeddingBagCollection(tiny.bags(is_weighted=True), weights)
+
+
+@pytest.mark.parametrize(
+    ("build", "kernel"),
+    [(position_weighted, "fused"), (tiny.bags, "quant"), (tiny.sequences, "quant")],
+)
+def test_wrapped_and_int8_collections_have_a_plan(
+    recbench, sharded_module, vbkjt_batch, build, kernel
+):
+    model = sharded_module(build(), "table_wise", kernel)
+    assert [placed[:2] for placed in summary(model)] == [("table_wise", kernel)] * 3
+    result = recbench(model, vbkjt_batch(tiny.tables(), 8, variable=False), warmup=0, steps=1)
+    assert result.plan == sharding_plan(model)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: EmbeddingCollection(tiny.tables(EmbeddingConfig), device="meta"),
+        lambda: EmbeddingBagCollection(tiny.tables(), device="meta"),
+        lambda: tiny.sequences().to("meta"),
+    ],
+    ids=["sequences", "bags", "moved"],
+)
+def test_each_way_to_name_the_meta_device(sharded_module, vbkjt_batch, build):
+    model = sharded_module(build(), "table_wise")
     assert 0.01 < tiny.flat(model(vbkjt_batch(tiny.tables(), 8, variable=False))).abs().mean() < 1
 
 
