@@ -70,6 +70,16 @@ def entry_key(test: str, name: str | None) -> str:
     return test + "#" + re.sub(r"[%#\]]", lambda match: f"%{ord(match[0]):02X}", name)
 
 
+def without_name(key: str) -> str:
+    """What `entry_key` was given as the test."""
+    return re.sub(r"#[^#\]]*\Z", "", key)
+
+
+def owner_of(key: str) -> str:
+    """The test's id in its file. A key may add the size of a torchrun job, and a name."""
+    return re.sub(r"@ws\d+\Z", "", without_name(key))
+
+
 def render(file: BaselineFile) -> str:
     parts = {"format": str(FORMAT)}
     if file.hardware:

@@ -6,15 +6,22 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from pytest_recbench._baselines.baseline_format import BaselineFile, Entry, parse, render
-from pytest_recbench._core.files import write_atomically, write_lock
+from pytest_recbench._baselines.baseline_format import (
+    BaselineFile,
+    Entry,
+    parse,
+    render,
+    without_name,
+)
+from pytest_recbench._core.files import read_limited, write_atomically, write_lock
 from pytest_recbench._core.hardware_profile import HardwareProfile
-from pytest_recbench._core.metrics import KINDS, MB, METRICS, Metric
+from pytest_recbench._core.metrics import KINDS, METRICS, Metric
 from pytest_recbench.errors import BaselineError, RecbenchError
 
-_MAX_BYTES = 32 * MB
+_MAX_MB = 32
 
 EntryUpdate = Callable[[Entry | None, bool], Entry | None]
 """From the old entry, and whether it is the profile's, to the new one. None leaves it alone,
@@ -64,8 +71,14 @@ class BaselinePair:
 
     def of_test(self, test: str) -> dict[str, Baseline]:
         """One for each measurement that the test has in either file."""
-        keys = {*self.portable.benchmarks, *self.of_profile.benchmarks}
-        return {key: self[key] for key in keys if key == test or key.startswith(f"{test}#")}
+        return {key: self[key] for key in self._keys_by_test.get(test, ())}
+
+    @cached_property
+    def _keys_by_test(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for key in {**self.portable.benchmarks, **self.of_profile.benchmarks}:
+            found.setdefault(without_name(key), []).append(key)
+        return found
 
 
 class BaselineStore:
@@ -142,15 +155,31 @@ class BaselineStore:
 
     def _parse(self, path: Path) -> BaselineFile:
         try:
-            size = path.stat().st_size
+            content = read_limited(path, _MAX_MB)
         except FileNotFoundError:
             return BaselineFile()
-        if size > _MAX_BYTES:
-            raise RecbenchError(f"it has {size / MB:.0f} MB, and the limit is 32 MB")
-        content = path.read_bytes()
         if path not in self._parsed or self._parsed[path][0] != content:
             self._parsed[path] = (content, parse(content))
         return self._parsed[path][1]
+
+
+def read_file(path: Path) -> BaselineFile:
+    """Any profile's file. One that does not exist is empty."""
+    try:
+        return parse(read_limited(path, _MAX_MB))
+    except FileNotFoundError:
+        return BaselineFile()
+
+
+def rewrite_file(path: Path, change: Callable[[BaselineFile], BaselineFile]) -> None:
+    """In one step, under the file's lock. A file with no entry left is removed."""
+    with write_lock(path):
+        old = read_file(path)
+        new = change(old)
+        if not new.benchmarks:
+            path.unlink(missing_ok=True)
+        elif new != old:
+            write_atomically(path, render(new))
 
 
 def _check_homes(file: BaselineFile, profile: HardwareProfile, is_profile: bool) -> None:

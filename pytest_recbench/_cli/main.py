@@ -26,6 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for line in f"recbench {options.command}: {error}".split("\n"):
             print(printable(line), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(f"recbench {options.command}: interrupted", file=sys.stderr)
+        return 130
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
+from pytest_recbench._core.metrics import MB
 from pytest_recbench.errors import RecbenchError
 
 _WRITE_LOCK_SECONDS = 120
@@ -38,6 +39,19 @@ def write_lock(path: Path) -> BaseFileLock:
     # Few buckets, so that lock files do not pile up.
     bucket = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:2]
     return machine_lock(f"write-{bucket}")
+
+
+def read_limited(path: Path, most_mb: int) -> bytes:
+    """Refuses a larger file before it fills the memory."""
+    if (size := path.stat().st_size) > most_mb * MB:
+        raise RecbenchError(f"it has {size / MB:,.0f} MB, and the limit is {most_mb} MB")
+    if path.is_file():
+        return path.read_bytes()
+    with path.open("rb") as stream:  # a pipe has no size
+        content = stream.read(most_mb * MB + 1)
+    if len(content) > most_mb * MB:
+        raise RecbenchError(f"it is longer than the limit of {most_mb} MB")
+    return content
 
 
 def write_report(path: Path, text: str) -> None:

@@ -1,0 +1,77 @@
+"""Which benchmarks pytest found in which files, whatever `-k` or `-m` then selected."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_recbench._core.markers import name_in_file, spec_of
+
+
+@dataclass(frozen=True)
+class Collected:
+    """Paths are absolute, and are texts so that xdist can carry them."""
+
+    benchmarks: Mapping[str, list[str]]  # of each file that was collected whole
+    skipped: list[str]  # files and folders
+    failed: list[str]
+
+    def trouble(self, file: Path) -> str | None:
+        """Whether the file, a part of it or a folder above it `fails` or `skips`."""
+        for word, places in (("fails", self.failed), ("skips", self.skipped)):
+            if any(map(file.is_relative_to, places)):
+                return word
+        return None
+
+
+class Inventory:
+    """A plugin that watches the collection."""
+
+    def __init__(self) -> None:
+        self._has_ended = False
+        self._items: list[pytest.Item] = []
+        self._reports: dict[int, tuple[pytest.Collector, pytest.CollectReport]] = {}
+        self._whole_files: list[Path] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        # The exit status cannot tell: `pytest.exit` chooses its own.
+        result = yield
+        self._has_ended = True
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        self._reports[id(report)] = (collector, report)
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # pytest reports no success for a file of which only some tests were asked for.
+        collector, _ = self._reports.get(id(report), (None, None))
+        is_filtered = collector and collector.config.getoption("lf", False)
+        if isinstance(collector, pytest.File) and report.passed and not is_filtered:
+            self._whole_files.append(collector.path)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items.append(item)
+
+    def collected(self) -> Collected | None:
+        """None if the collection was cut short."""
+        if not self._has_ended:
+            return None
+        benchmarks: dict[str, list[str]] = {str(file): [] for file in self._whole_files}
+        for item in self._items:
+            if str(item.path) in benchmarks and (spec := spec_of(item)) and spec.timed:
+                benchmarks[str(item.path)].append(name_in_file(item))
+        reports = self._reports.values()
+        return Collected(
+            benchmarks,
+            [str(collector.path) for collector, report in reports if report.skipped],
+            [str(collector.path) for collector, report in reports if report.failed],
+        )
