@@ -9,33 +9,26 @@ from collections.abc import Collection
 
 from pytest_recbench._core.unpatched import Unpatched
 
-# A real-time signal, because users' code takes SIGUSR1 and SIGUSR2.
-STACK_SIGNAL = signal.SIGRTMIN + 7
+# A real-time signal, because users' code takes SIGUSR1 and SIGUSR2. Other systems have none, and
+# run no ranks, but they import this module.
+STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_libc = ctypes.CDLL(None)
-_prctl = _libc.prctl
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def die_with_parent(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
 
 
 def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from giving blocks of up to 32 MB back to the kernel, unless it is tuned."""
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if not tuned and hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def children() -> list[int]:

@@ -18,6 +18,9 @@ perf_benchmark: pytest.MarkDecorator = pytest.mark.perf_benchmark
 
 WORLD_SIZE_PARAMETER = "_recbench_world_size"
 
+_MAX_WORLD_SIZES = 1_000
+_MAX_THREADS = 4_096
+
 _LIMITS: dict[str, tuple[str, Literal["min", "max"]]] = {
     "min_qps": ("qps", "min"),
     "max_latency_ms": ("latency_p50_ms", "max"),
@@ -45,17 +48,25 @@ class Spec(NamedTuple):
 def _world_size(what: str, value: object) -> int | list[int]:
     if not isinstance(value, list | tuple | range):
         return validate.whole_number(what, value)
+    if value[_MAX_WORLD_SIZES:]:
+        raise RecbenchError(f"{what} may list at most {_MAX_WORLD_SIZES:,} sizes")
     sizes = [validate.whole_number(what, size) for size in value]
     if not sizes or len(set(sizes)) < len(sizes):
         raise RecbenchError(f"{what} must list one or more different sizes, not {value!r}")
     return sizes
 
 
+def _threads(what: str, value: object) -> int:
+    if (threads := validate.whole_number(what, value)) > _MAX_THREADS:
+        raise RecbenchError(f"{what} must be at most {_MAX_THREADS:,}, not {threads:,}")
+    return threads
+
+
 _Readers = dict[str, Callable[[str, Any], Any]]
 _PLACE_ARGUMENTS: _Readers = {
     "world_size": _world_size,
     "device": lambda what, value: validate.one_of(what, value, ("auto", *DEVICES)),
-    "threads": validate.whole_number,
+    "threads": _threads,
     "timeout": validate.positive_number,
 }
 _BENCHMARK_ARGUMENTS: _Readers = {

@@ -17,8 +17,10 @@ from pytest_recbench._launch.fork_server import BecomeRank, start_fork_server
 from pytest_recbench._launch.leases import lease
 from pytest_recbench._launch.placement import Host, Placement
 from pytest_recbench._launch.starter import RankLocation
+from pytest_recbench.errors import RecbenchError
 
 _EXIT_SECONDS = 15.0
+_MAX_RANKS = 128  # or one for each core; the fork server holds four descriptors for each
 
 
 class LocalStarter:
@@ -42,7 +44,14 @@ class LocalStarter:
         return self._obstacle
 
     def hosts(self, world_size: int) -> list[Host]:
-        return [Host(self.machine(), tuple(range(world_size)))]
+        machine = self.machine()
+        if world_size > (most := max(_MAX_RANKS, machine.cpu_count)):
+            raise RecbenchError(
+                f"world_size={world_size:,} is over the limit of {most} ranks on this machine. "
+                "Each rank is a process with a connection to every other. Give fewer ranks, or "
+                "run pytest under torchrun on several machines."
+            )
+        return [Host(machine, tuple(range(world_size)))]
 
     def locations(self, world_size: int) -> list[RankLocation]:
         return [RankLocation(0, self.folder())] * world_size

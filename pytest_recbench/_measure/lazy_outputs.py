@@ -111,17 +111,21 @@ def _refuse_unrun_code(output: Any) -> NoReturn:
     raise RecbenchError(
         f"the step returned a {type(output).__name__}, whose code has not run and so was not "
         "timed. Run it inside the step, with asyncio.run(...) or list(...)."
+        + (" asyncio.run needs a test that is not async." if _running_loop() else "")
     )
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
 def _result_from_event_loop(future: asyncio.Future[Any]) -> Any:
     if future.done():
         return future.result()
-    loop = future.get_loop()
-    try:
-        own_loop = asyncio.get_running_loop()
-    except RuntimeError:
-        own_loop = None
+    loop, own_loop = future.get_loop(), _running_loop()
     if loop.is_running() and loop is not own_loop:
         return asyncio.run_coroutine_threadsafe(asyncio.wait_for(future, None), loop).result()
     if own_loop is not None:

@@ -25,6 +25,7 @@ class MeasurementLog:
         self.peers = passes.peers
         self.measurements: list[Measurement] = []
         self.is_measuring = False
+        self.default_name: str | None = None  # under hypothesis, the example
         self._passes = passes
         self._min_steps = passes.options.min_steps
         self._smoke = smoke
@@ -93,6 +94,7 @@ class MeasurementLog:
         memory: bool,
     ) -> list[Measurement]:
         self.refuse_inside_a_step("recbench")
+        to_run = {self.default_name if name is None else name: s for name, s in to_run.items()}
         for name in to_run:
             if name is not None:
                 checked_name(name)

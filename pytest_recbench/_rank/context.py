@@ -17,6 +17,7 @@ from pytest_recbench._measure.measurement_log import MeasurementLog
 from pytest_recbench._measure.passes import Passes
 from pytest_recbench._measure.recbench import Recbench
 from pytest_recbench._measure.workload import Workload
+from pytest_recbench._rank.default_group import share_default_group
 from pytest_recbench._rank.multi_gpu import MultiGpu
 
 
@@ -52,6 +53,7 @@ class RankContext:
             Path(rank_config.shared_path),
             self._barrier,
         )
+        share_default_group(self.place, peers.store)
 
     def _barrier(self) -> None:
         self.device.synchronize()

@@ -43,9 +43,6 @@ def prepare(config: pytest.Config, rank_config: RankConfig, files: RankFiles) ->
         linux.pin(thread, rank_config.cpus)
     if rank_config.backend == "gloo":
         _stop_preempting_on_wake_up()
-    if rank_config.options.is_paired:
-        # Otherwise each step faults its temporaries in again, at a cost that varies by launch.
-        linux.keep_freed_memory()
     torch.set_num_threads(rank_config.threads)
     if not _is_seeded():
         torch.manual_seed(0)  # unseeded data would make exact metrics vary

@@ -21,7 +21,7 @@ from pytest_recbench._ipc.peers import Peers
 from pytest_recbench._ipc.rank_config import RankConfig
 from pytest_recbench._launch.fork_server import RankFiles
 from pytest_recbench._launch.rank_monitor import is_consequence
-from pytest_recbench._rank import process
+from pytest_recbench._rank import examples, process
 from pytest_recbench._rank.context import RANK_CONTEXT, RankContext
 from pytest_recbench._rank.isolation import Trees, wrong_code
 from pytest_recbench.errors import RecbenchError
@@ -98,9 +98,10 @@ class _RankPlugin:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         self._peers.send(messages.Phase(self._peers.rank, "call"))
-        if self._spec.whole_body:
-            self._time_whole_body()
-        yield
+        with examples.in_step(self._item, self._item.config.stash[RANK_CONTEXT].log):
+            if self._spec.whole_body:
+                self._time_whole_body()
+            yield
         self._finish_device_work()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -94,6 +94,15 @@ class Redirector:
             item.stash[_REPLAY].play(when)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Hide a test from hypothesis, whose hook would set up its fixtures here too."""
+        body = getattr(item, "obj", None) if item in self._specs else None
+        with pytest.MonkeyPatch.context() as patch:
+            if getattr(body, "is_hypothesis_test", False):
+                patch.setattr(item, "obj", lambda: None)
+            yield
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:

@@ -63,6 +63,6 @@ def gloo_move_problem(old: Sequence[int], new: Sequence[int], group: Any) -> str
     )
     if any(source == target for source, target in pairs):
         return "a shard that stays would be sent to its own rank, and hang. Move all, or none"
-    if len(set(pairs)) < len(pairs):
-        return "two shards between the same ranks abort the move. Give each shard its own rank"
+    if len(set(pairs)) < len(pairs) or len(set(new)) < len(new):
+        return "two shards that go to one rank abort the move. Give each shard its own rank"
     return None

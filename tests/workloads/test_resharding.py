@@ -111,3 +111,10 @@ def test_moves_that_would_hang_or_abort_are_refused_whole(sharded_module, plan, 
 def test_sequence_collections_do_not_move(sharded_module):
     with pytest.raises(RecbenchError, match="only a plain EmbeddingBagCollection"):
         reshard(sharded_module(tiny.sequences(), "table_wise"))
+
+
+@pytest.mark.multi_gpu(world_size=3)
+def test_shards_of_two_ranks_cannot_go_to_a_third(sharded_module):
+    model = sharded_module(tiny.bags("meta"), plan=MIXED)
+    with pytest.raises(RecbenchError, match="two shards that go to one rank"):
+        reshard(model, {"t1": [2, 2]})
