@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +29,8 @@ def test_examples_run(project, page):
 def test_the_first_gate_goes_as_its_page_says(project):
     page = (ROOT / "docs" / "first-gate.md").read_text()
     project.write("test_speed.py", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    project.write("pytest.ini", "[pytest]\naddopts = -pno:xdist -pno:benchmark -pno:pytest_cov")
+    others = "-pno:xdist -pno:benchmark -pno:pytest_cov -pno:hypothesispytest"
+    project.write("pytest.ini", f"[pytest]\naddopts = {others}")
     project.commit()
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
     commands = [line for line in lines if line.startswith(("pytest", "sed", "recbench report"))]
@@ -49,8 +51,34 @@ def test_the_first_gate_goes_as_its_page_says(project):
     assert (project.path / "report.html").exists()
 
 
+def test_the_metric_and_the_format_in_contributing_work(project, tmp_path):
+    page = (ROOT / "CONTRIBUTING.md").read_text()
+    watcher, export = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
+    registration = re.search(r"```text\n(Metric.*?)```", page, re.DOTALL)[1]
+    package = shutil.copytree(ROOT / "pytest_recbench", tmp_path / "copy" / "pytest_recbench")
+    (package / "_measure/metrics/products.py").write_text(watcher)
+    (package / "_report/exports/verdict_list.py").write_text(export)
+    table = package / "_core/metrics.py"
+    table.write_text(table.read_text().replace('Metric("qps",', f'{registration}Metric("qps",'))
+    project.tests("""
+        def test_square(recbench):
+            limits = {"products": {"max": 1}}
+            recbench(torch.mm, torch.eye(2), torch.eye(2), warmup=0, steps=1, limits=limits)
+
+        def test_later(recbench):
+            pytest.skip("not yet")
+    """)
+    run = project.run("--recbench-export=verdict-list=list.txt", PYTHONPATH=package.parent)
+    run.check("test_square", "failed", "products")
+    assert run.benchmark("test_square")["metrics"]["products"] == 2
+    assert (project.path / "list.txt").read_text().splitlines() == [
+        "regressed: test_it.py::test_square",
+        "skipped: test_it.py::test_later: not yet",
+    ]
+
+
 def test_links_lead_to_files_and_headings():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
