@@ -48,6 +48,7 @@ _OTHER_PLUGINS = (
     "timeout",
     "xdist",
     "cacheprovider",
+    "hypothesispytest",
 )
 _FOR_A_NEW_INTERPRETER = ("launcher", "python", "stdin", "CUDA_VISIBLE_DEVICES")
 _NOT_INHERITED = (

@@ -1,10 +1,11 @@
 """Reading and writing baseline files, and the values that people type into them."""
 
 import json
-import random
 import re
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from pytest_recbench._baselines.baseline_format import (
     BaselineFile,
@@ -139,24 +140,30 @@ def test_a_test_file_outside_the_rootdir_stays_inside_the_folder(tmp_path):
     assert path.resolve().is_relative_to(tmp_path / "baselines" / "cpu-gloo")
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_any_id_and_name_get_a_key_of_their_own_that_survives_the_file(seed):
-    rng = random.Random(seed)
+# The characters that a key escapes or that JSON does, and one that UTF-8 cannot encode.
+AWKWARD_TEXT = st.text(st.sampled_from('a#%23]["\\\n表\udc80'), min_size=1, max_size=4)
+TEST_IDS = st.just("t") | AWKWARD_TEXT.map("t[{}]".format)
 
-    def text():
-        return "".join(rng.choices('a#%]["\\\n表\udc80', k=rng.randint(1, 3)))
 
-    pairs = {(rng.choice(["t", f"t[{text()}]"]), rng.choice([None, text()])) for _ in range(300)}
+@given(st.sets(st.tuples(TEST_IDS, st.none() | AWKWARD_TEXT), min_size=1))
+@example({("t[a]#[a]", None), ("t[a]", "[a]")})
+@example({("t", "#"), ("t", "%23")})
+def test_any_id_and_name_get_a_key_of_their_own_that_survives_the_file(pairs):
     file = BaselineFile({entry_key(*pair): Entry({"qps": Stored(1)}) for pair in pairs})
     assert len(file.benchmarks) == len(pairs)
     assert parse(render(file).encode("utf-8", "backslashreplace")) == file
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_damage_is_either_read_whole_or_refused_clearly(seed):
-    rng = random.Random(seed)
-    tokens = re.findall(r'"[^"]*"|[\d.-]+|\S', CLEAN)
-    tokens[rng.randrange(len(tokens))] = rng.choice([*tokens, "null", "true", "[[1]]", "{}", ""])
+TOKENS = re.findall(r'"[^"]*"|[\d.-]+|\S', CLEAN)
+
+
+@settings(max_examples=3 * settings.default.max_examples)
+@given(
+    place=st.sampled_from(range(len(TOKENS))),
+    damage=st.sampled_from(["null", "true", "[[1]]", "{}", ""]) | st.sampled_from(TOKENS),
+)
+def test_damage_is_either_read_whole_or_refused_clearly(place, damage):
+    tokens = [*TOKENS[:place], damage, *TOKENS[place + 1 :]]
     try:
         file = parse(" ".join(tokens).encode())
     except RecbenchError as error:

@@ -6,6 +6,8 @@ import random
 from collections import Counter
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_recbench._core.metrics import METRICS
 from pytest_recbench._ipc import messages
@@ -73,7 +75,7 @@ def test_drift_and_a_burst_leave_the_latency_alone_but_a_stall_counts_in_qps():
 
 def play(plans, first):
     """Each plan maps a measurement to the turns it wants. Returns the turns that were given."""
-    scheduler, taken, given = TurnScheduler(first), Counter(), []
+    scheduler, taken, turns = TurnScheduler(first), Counter(), []
     keys = {side: list(plan) for side, plan in enumerate(plans)}
     while asks := {
         side: messages.TurnRequest(own[0], taken[side, own[0]] < plans[side][own[0]])
@@ -86,26 +88,27 @@ def play(plans, first):
         for side, answer in answers.items():
             if answer.go:
                 taken[side, keys[side][0]] += 1
-                given.append((side, keys[side][0], answer.shared))
+                turns.append((side, keys[side][0], answer.shared))
             else:
                 keys[side].pop(0)
-    return given
+    return turns
 
 
 def test_sides_alternate_until_both_have_enough_and_a_new_measurement_runs_alone():
-    given = play([{"new": 2, "old": 1}, {"old": 2}], first=BASE)
-    assert given == [(OURS, "new", False)] * 2 + [(BASE, "old", True), (OURS, "old", True)] * 2
+    turns = play([{"new": 2, "old": 1}, {"old": 2}], first=BASE)
+    assert turns == [(OURS, "new", False)] * 2 + [(BASE, "old", True), (OURS, "old", True)] * 2
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_any_two_sides_finish_with_all_their_turns_and_equal_shared_ones(seed):
-    rng = random.Random(seed)
-    plans = [{k: rng.randint(1, 4) for k in rng.sample("abcd", rng.randint(0, 4))} for _ in "12"]
-    given = Counter(play(plans, rng.randrange(2)))
+PLANS = st.dictionaries(st.sampled_from("abcd"), st.integers(1, 4))
+
+
+@given(plans=st.tuples(PLANS, PLANS), first=st.sampled_from([OURS, BASE]))
+def test_any_two_sides_finish_with_all_their_turns_and_equal_shared_ones(plans, first):
+    turns = Counter(play(plans, first))
     for side, plan in enumerate(plans):
         for key, wanted in plan.items():
-            assert given[side, key, True] + given[side, key, False] >= wanted
-            assert given[side, key, True] == given[1 - side, key, True]
+            assert turns[side, key, True] + turns[side, key, False] >= wanted
+            assert turns[side, key, True] == turns[1 - side, key, True]
 
 
 def test_the_other_sides_turn_does_not_count_against_the_timeout():

@@ -1,9 +1,10 @@
 """Devices, profiles and allocations, on described machines."""
 
-import random
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_recbench._core.markers import Spec
 from pytest_recbench._core.resources import Demand, Gpu, Machine
@@ -61,10 +62,10 @@ def test_a_gpu_comes_with_its_share_of_cores_and_an_untimed_test_leases_none():
     assert untimed.demand(untimed.hosts[0]) == Demand(ranks=2, threads=1, cores=0, gpus=2)
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_ranks_share_a_cpu_only_when_there_are_too_few(seed):
-    rng = random.Random(seed)
-    on, ranks, threads = machine(rng.randint(1, 12)), rng.randint(1, 8), rng.randint(1, 3)
+@given(
+    on=st.builds(machine, st.integers(1, 12)), ranks=st.integers(1, 8), threads=st.integers(1, 3)
+)
+def test_ranks_share_a_cpu_only_when_there_are_too_few(on, ranks, threads):
     placement = placed(on, ranks=ranks, threads=threads)
     demand = placement.demand(placement.hosts[0])
     cpus = [allocation.cpus for allocation in allocate(demand, on.cores[: demand.cores], [])]

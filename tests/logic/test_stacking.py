@@ -1,10 +1,12 @@
-"""Stacking, on known answers and on seeded random samples."""
+"""Stacking, on known answers and on generated samples."""
 
 import json
-import random
 
 import numpy
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from pytest_recbench._aggregate.launches import spread, stack_launches
 from pytest_recbench._aggregate.ranks import drift, reduce_ranks, stack_ranks
@@ -19,16 +21,17 @@ def sample(step_ms, samples=None, **figures):
     return RankSample(steps, sum(steps), samples, figures)
 
 
-def random_samples(rng):
-    steps = rng.randint(1, 150)
-    return [
-        sample(
-            [rng.uniform(0.01, 50) for _ in range(steps)],
-            rng.randint(0, 10**6),
-            memory_peak_mb=rng.uniform(0, 500),
-        )
-        for _ in range(rng.randint(1, 8))
-    ]
+@st.composite
+def rank_samples(draw):
+    # Each percentile needs a least number of steps, so draw counts on both sides of those.
+    steps = draw(st.sampled_from([19, 20, 99, 100]) | st.integers(1, 150))
+    one_rank = st.builds(
+        sample,
+        arrays(float, steps, elements=st.floats(0.01, 50)),
+        st.integers(0, 10**6),
+        memory_peak_mb=st.floats(0, 500),
+    )
+    return draw(st.lists(one_rank, min_size=1, max_size=8))
 
 
 def test_a_step_takes_as_long_as_whichever_rank_is_slowest_in_it():
@@ -43,10 +46,8 @@ def test_a_figure_that_one_rank_lacks_is_absent():
     assert result.qps is None
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_stacking_agrees_with_numpy_whatever_the_order_of_ranks(seed):
-    rng = random.Random(seed)
-    samples = random_samples(rng)
+@given(rank_samples(), st.data())
+def test_stacking_agrees_with_numpy_whatever_the_order_of_ranks(samples, data):
     steps = numpy.array([each.step_ns for each in samples]) / MS
     memory = [each.figures["memory_peak_mb"] for each in samples]
     expected = {
@@ -57,13 +58,13 @@ def test_stacking_agrees_with_numpy_whatever_the_order_of_ranks(seed):
     for percent, least in ((50, 1), (90, 20), (99, 100)):
         if steps.shape[1] >= least:
             expected[f"latency_p{percent}_ms"] = numpy.percentile(steps.max(axis=0), percent)
-    rng.shuffle(samples)
-    assert stack_ranks(None, "cpu", samples).metrics == pytest.approx(expected)
+    shuffled = data.draw(st.permutations(samples))
+    assert stack_ranks(None, "cpu", shuffled).metrics == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_measurement_survives_json(seed):
-    measurement = Measurement(stack_ranks("x", "cpu", random_samples(random.Random(seed))))
+@given(rank_samples())
+def test_a_measurement_survives_json(samples):
+    measurement = Measurement(stack_ranks("x", "cpu", samples))
     assert from_plain(Measurement, json.loads(json.dumps(to_plain(measurement)))) == measurement
 
 

@@ -1,9 +1,10 @@
 """Verdicts and recording, as pure functions."""
 
-import random
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_recbench._baselines.baseline_format import BaselineFile, Entry, Stored, parse, render
 from pytest_recbench._baselines.entries import updated_entry
@@ -229,19 +230,15 @@ def test_cuda_memory_belongs_to_the_profile_and_a_traced_update_keeps_the_timing
     }
 
 
-@pytest.mark.parametrize("seed", range(50))
-def test_what_was_just_recorded_passes_at_once(seed):
-    rng = random.Random(seed)
-    same = launch(**{name: 10 ** rng.uniform(-6, 9) for name in METRICS})
+@given(st.fixed_dictionaries({name: st.floats(1e-6, 1e9) for name in METRICS}))
+def test_what_was_just_recorded_passes_at_once(metrics):
+    same = launch(**metrics)
     judgement = judge([same], recorded(same, same), RULES)
     assert {(check.verdict, check.settled) for check in judgement.checks} == {("pass", True)}
 
 
-@pytest.mark.parametrize("seed", range(50))
-def test_slowing_every_launch_never_weakens_the_finding(seed):
-    rng = random.Random(seed)
-    figures = [rng.lognormvariate(0, 0.3) for _ in range(rng.randint(1, 8))]
-    noise = rng.uniform(0, 0.3)
+@given(figures=st.lists(st.floats(0.4, 2.5), min_size=1, max_size=8), noise=st.floats(0, 0.3))
+def test_slowing_every_launch_never_weakens_the_finding(figures, noise):
     order = ["within", "unsure", "beyond"]
     findings = [
         order.index(
