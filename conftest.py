@@ -9,30 +9,6 @@ pytest.register_assert_rewrite("support")
 
 from support import Project  # noqa: E402
 
-# Left to `make test-all`, so that CI stays well under 15 minutes on two cores.
-SLOW = (
-    "test_two_updates_and_their_workers_lose_no_entry",
-    "test_doctor_runs_ranks",
-    "test_exact_metrics_of_a_training_step_repeat",
-    "test_jit_in_a_pipeline[compile]",
-    "test_workers_that_collected_different_tests_get_an_error[none-at-all]",
-    "test_an_editable_install_in_an_environment_inside_the_work_tree[finder-spawn]",
-    "test_xdist[loadscope]",
-    "test_xdist[loadfile]",
-    "test_xdist[worksteal]",
-    "test_the_pull_request_gate[slow-*",
-    "test_the_gitlab_gate[good",
-    "test_resharding[table_wise-power_law]",
-    "test_resharding[column_wise-power_law]",
-    "test_three_dots",
-    "test_a_debugger_opens_in_the_rank[spawn]",
-)
-
-
-def pytest_itemcollected(item):
-    if item.name.startswith(SLOW):
-        item.add_marker(pytest.mark.slow)
-
 
 def pytest_configure(config):
     # Each xdist worker gets cores of its own, or its ranks would wait for the others' leases.

@@ -67,7 +67,9 @@ def test_pythonpath_from_a_subfolder_with_absolute_arguments_under_xdist(reposit
     is_caught(repository.run(*arguments, plugins=["xdist"], PYTHONPATH=path / "src"))
 
 
-@pytest.mark.parametrize(("kind", "start"), [("path", "fork"), ("finder", "spawn")])
+@pytest.mark.parametrize(
+    ("kind", "start"), [("path", "fork"), pytest.param("finder", "spawn", marks=pytest.mark.slow)]
+)
 def test_an_editable_install_in_an_environment_inside_the_work_tree(repository, kind, start):
     python, packages = environment(repository.path / "env")
     source = repository.path / "src"
@@ -140,6 +142,7 @@ def test_another_python_gates_an_upgrade_and_the_same_one_is_refused(project, tm
     run.check("test_it", "failed", "is the environment that pytest runs in")
 
 
+@pytest.mark.slow
 def test_three_dots_start_from_where_the_branches_parted(repository):
     path = repository.path
     git(path, "checkout", "-b", "ahead")

@@ -66,6 +66,7 @@ def test_case(recbench, case):
 """
 
 
+@pytest.mark.slow
 def test_two_updates_and_their_workers_lose_no_entry_and_share_no_core(project, all_cpus):
     project.tests(CASES)
     update = ("--benchmark-update-baselines", "--recbench-record-launches=1", "-n2", "-k")

@@ -10,7 +10,9 @@ TABLES = [EmbeddingBagConfig(50_000, 64, f"t{i}", feature_names=[f"f{i}"]) for i
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
 
 
-@pytest.mark.parametrize("jit", ["script", pytest.param("compile", marks=needs_compiler)])
+@pytest.mark.parametrize(
+    "jit", ["script", pytest.param("compile", marks=[needs_compiler, pytest.mark.slow])]
+)
 def test_jit_in_a_pipeline(recbench, sharded_module, vbkjt_batch, jit):
     batch = vbkjt_batch.with_dense(vbkjt_batch(TABLES, variable=False))
 

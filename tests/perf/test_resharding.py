@@ -8,7 +8,7 @@ from pytest_recbench.torchrec import reshard
 TABLES = [EmbeddingBagConfig(10_000, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(4)]
 
 
-@pytest.mark.parametrize("ids", ["uniform", "power_law"])
+@pytest.mark.parametrize("ids", ["uniform", pytest.param("power_law", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])
 def test_resharding(recbench, sharded_module, vbkjt_batch, sharding, ids):
     model = sharded_module(EmbeddingBagCollection(TABLES, device="meta"), sharding)

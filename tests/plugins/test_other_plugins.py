@@ -32,7 +32,15 @@ def recorded(new_project):
 
 
 @pytest.mark.parametrize(
-    "mode", ["load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"]
+    "mode",
+    [
+        "load",
+        "loadgroup",
+        "each",
+        pytest.param("loadscope", marks=pytest.mark.slow),
+        pytest.param("loadfile", marks=pytest.mark.slow),
+        pytest.param("worksteal", marks=pytest.mark.slow),
+    ],
 )
 def test_xdist(recorded, mode):
     run = recorded.run("-n2", f"--dist={mode}", plugins=["xdist"], FAIL=1)
@@ -181,7 +189,7 @@ def test_a_rerun_gets_fresh_ranks_and_one_line_in_the_summary(project):
     ("statement", "args"),
     [
         ("breakpoint()", ["--recbench-start=fork"]),
-        ("breakpoint()", ["--recbench-start=spawn"]),
+        pytest.param("breakpoint()", ["--recbench-start=spawn"], marks=pytest.mark.slow),
         ("raise ValueError", ["--pdb"]),
     ],
     ids=["fork", "spawn", "post-mortem"],

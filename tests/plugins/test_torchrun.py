@@ -123,7 +123,10 @@ def test_a_regression_a_crash_and_a_hang_are_one_failed_test_each(job):
 
 @pytest.mark.parametrize(
     ("args", "difference"),
-    [([], "only worker 1 has test_it.py::test_extra"), (["-k", "extra"], "only worker 1 has")],
+    [
+        ([], "only worker 1 has test_it.py::test_extra"),
+        pytest.param(["-k", "extra"], "only worker 1 has", marks=pytest.mark.slow),
+    ],
     ids=["one-more", "none-at-all"],
 )
 def test_workers_that_collected_different_tests_get_an_error(project, args, difference):

@@ -175,6 +175,7 @@ def test_prune_lists_first_and_removes_only_on_request(clone):
     assert "test_ratio" not in next(clone.path.glob("baselines/*/*.jsonl")).read_text()
 
 
+@pytest.mark.slow
 def test_doctor_runs_ranks_and_gives_the_fix_for_a_broken_fbgemm(project, monkeypatch):
     project.write("fbgemm_gpu.py", "raise OSError('libcuda.so.1: cannot open shared object file')")
     done = project.recbench("doctor")

@@ -84,7 +84,7 @@ def clone(origin, folder, branch, *options):
     [
         ("good", "", "passed"),
         ("slow", "", "failed"),
-        ("slow", "*", "passed, with accepted changes"),
+        pytest.param("slow", "*", "passed, with accepted changes", marks=pytest.mark.slow),
     ],
 )
 def test_the_pull_request_gate(origin, tmp_path, branch, accept, headline):
@@ -94,7 +94,9 @@ def test_the_pull_request_gate(origin, tmp_path, branch, accept, headline):
     assert (folder / "perf" / "report.html").exists()
 
 
-@pytest.mark.parametrize(("branch", "status"), [("good", 0), ("slow", 1)])
+@pytest.mark.parametrize(
+    ("branch", "status"), [pytest.param("good", 0, marks=pytest.mark.slow), ("slow", 1)]
+)
 def test_the_gitlab_gate(origin, tmp_path, branch, status):
     folder = clone(origin, tmp_path / "job", branch)
     job = yaml.safe_load((RECIPES / "gitlab-ci.yml").read_text())["perf"]

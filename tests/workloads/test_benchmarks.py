@@ -138,6 +138,7 @@ def test_compiling_is_outside_the_timing_and_a_recompile_is_reported(run):
     assert "recompiled" in str(run.benchmark("test_recompile")["notes"])
 
 
+@pytest.mark.slow
 def test_exact_metrics_of_a_training_step_repeat_by_fork_and_by_spawn(project, run):
     again = project.run("-k", "training", "--recbench-start=spawn", "--recbench-gate=exact")
     first, second = (
