@@ -157,7 +157,7 @@ def test_affinity_is_respected_and_crowding_is_said_and_in_the_profile(project):
     )
     run = project.run().succeeded()
     assert run.benchmark("test_it")["profile"].endswith("-1core-oversubscribed")
-    assert "More ranks than cores" in run.output
+    assert "There are more ranks than cores" in run.output
 
 
 def test_without_a_working_torchrec_only_its_tests_fail_and_say_what_to_install(project):

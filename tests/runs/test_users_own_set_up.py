@@ -80,7 +80,8 @@ def test_ordinary(value):
 
 @pytest.fixture(scope="module")
 def run(new_project):
-    return new_project().tests(GROUPS, "test_groups.py").tests(EXAMPLES).run()
+    project = new_project().tests(GROUPS, "test_groups.py").tests(EXAMPLES)
+    return project.run(plugins=["hypothesispytest"])
 
 
 @pytest.mark.parametrize("test", ["unguarded", "imported_by_name", "destroyed_first", "own_store"])
