@@ -9,20 +9,22 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_recbench._against import base_pytest, git
+from pytest_recbench._against import base_pytest, git, guard
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._core.markers import name_in_file
 from pytest_recbench._core.options import SETTINGS
 from pytest_recbench._ipc.connection import Connection
 from pytest_recbench._ipc.messages import BaseCollected
 from pytest_recbench._launch.launcher import BaseRanks, ShowProgress
+from pytest_recbench._rank import compiler_caches
 from pytest_recbench._rank.child_pytest import child_command, inherited
 from pytest_recbench._rank.isolation import OUR_PACKAGE, Trees
 from pytest_recbench.errors import RecbenchError
@@ -43,6 +45,7 @@ class BaseMatch:
     base_ranks: BaseRanks
     needs: Mapping[str, Any]  # the marker's world_size, device and threads
     fork_obstacle: str | None
+    trees: Trees | None
 
 
 class BaseProcess:
@@ -51,14 +54,13 @@ class BaseProcess:
         config: pytest.Config,
         files: Collection[Path],
         environment: Mapping[str, str],
-        folder: Callable[[], Path],
     ) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._commit = config.stash.get(git.BASE_COMMIT, None)
         self._files = files
         self._environment = environment
-        self._make_folder = folder
+        self._guard: subprocess.Popen[bytes] | None = None
         self._folder: Path | None = None
         self._trees: Trees | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -99,18 +101,28 @@ class BaseProcess:
                 assert self._connection and self._folder
                 trees = str(self._folder / "trees.json") if self._trees else None
                 base_ranks = BaseRanks(self._connection, number, trees)
-                return BaseMatch(base_ranks, test.needs, collected.fork_obstacle)
+                return BaseMatch(base_ranks, test.needs, collected.fork_obstacle, self._trees)
         return None
 
     def close(self) -> None:
         self._stop()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+        if self._guard:
+            self._guard.kill()
+            self._guard.wait()
 
     def _ensure_started(self, progress: ShowProgress) -> None:
         if self._folder is None:
-            self._folder = self._make_folder().resolve() / "base"
-            self._folder.mkdir()
+            # Not in pytest's --basetemp, since a pytest refuses to start inside that.
+            self._folder = Path(tempfile.mkdtemp(prefix="recbench-base-")).resolve()
+            self._guard = subprocess.Popen(
+                guard.command_line(self._folder),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
             if self._commit:
                 self._check_out(self._commit, self._folder, progress)
         if self._connection:
@@ -133,7 +145,8 @@ class BaseProcess:
         self._trees = Trees(str(commit.work_tree), str(target), changed, same_environment)
         (folder / "trees.json").write_text(json.dumps(asdict(self._trees)))
         if command := self._settings.against_setup:
-            process = self._run(["sh", "-c", command], self._in_base(self._config.rootpath))
+            guarded = guard.command_line(folder, "sh", "-c", command)
+            process = self._run(guarded, self._in_base(self._config.rootpath))
             deadline = Clock.monotonic() + _SETUP_SECONDS
             while process.poll() is None and Clock.monotonic() < deadline:
                 progress("running --recbench-against-setup")
@@ -209,6 +222,8 @@ class BaseProcess:
             ours.append(f"--config-file={self._in_base(config.inipath)}")
         # By module, since another environment may have no entry point for it.
         ours += ["-p", "no:recbench", "-p", "pytest_recbench.plugin"]
+        if python := self._settings.against_python:
+            ours.append(f"--recbench-against-python={python}")  # the user's may be relative
         end = arguments.index("--") if "--" in arguments else len(arguments)
         return [*arguments[:end], *ours, *arguments[end:], *map(str, files)]
 
@@ -218,6 +233,7 @@ class BaseProcess:
     def _run(self, command: Sequence[str], folder: Path, *shared: int) -> subprocess.Popen[bytes]:
         assert self._folder
         environment = {**self._environment, "PWD": str(folder)}
+        environment |= compiler_caches.make_own(self._folder / "caches", environment)
         if self._trees and (path := environment.get("PYTHONPATH")):
             entries = map(self._trees.redirected, path.split(os.pathsep))
             environment["PYTHONPATH"] = os.pathsep.join(entries)
@@ -247,8 +263,11 @@ class BaseProcess:
         if connection:
             connection.close()  # the fork server then kills its ranks, and leaves
         if process and process.poll() is None:
+            is_build = connection is None
+            if is_build:
+                process.terminate()  # its guard then kills all that the build has started
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS if self._collected else 0.5)
+                process.wait(_EXIT_SECONDS if is_build or self._collected else 0.5)
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,6 +109,14 @@ def _check_out_submodule(repository: Path, path: str, commit: str, target: Path)
             f"To fetch it: git -C {path} fetch origin {commit}"
         )
     return [f"{path}/{file}" for file in check_out(repository / path, commit, target / path)]
+
+
+def tracked(repository: Path, files: Collection[str]) -> set[str]:
+    """Those of these files that are in the index, even if a pattern ignores them."""
+    if not files:
+        return set()
+    listed = _git(repository, "ls-files", "--recurse-submodules", "-z")
+    return set(listed.split("\0")).intersection(files)
 
 
 def _ask(folder: Path, *arguments: str) -> str | None:

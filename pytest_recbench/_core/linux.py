@@ -36,6 +36,12 @@ def children() -> list[int]:
     return [pid for pid in pids if _stat(pid)[1:2] == [str(os.getpid())]]
 
 
+def children_of(pid: int) -> list[int]:
+    """Much quicker than `children`, but empty on a kernel that keeps no such lists."""
+    lists = (read(f"/proc/{pid}/task/{task}/children") for task in threads(pid))
+    return [int(child) for listed in lists for child in listed.split()]
+
+
 def cpu_seconds(pid: int) -> float:
     return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
@@ -50,10 +56,14 @@ def idle_seconds(cpus: Collection[int]) -> float | None:
     )
 
 
-def threads() -> dict[int, str]:
-    """The id and the name of each thread of this process, Python's or not."""
-    tasks = Unpatched.listdir("/proc/self/task")
-    return {int(task): name for task in tasks if (name := read(f"/proc/self/task/{task}/comm"))}
+def threads(pid: int | None = None) -> dict[int, str]:
+    """The id and the name of each thread of a process, Python's or not; by default of this one."""
+    folder = f"/proc/{pid or 'self'}/task"
+    try:
+        tasks = Unpatched.listdir(folder)
+    except OSError:  # it has ended, or is another user's
+        return {}
+    return {int(task): name for task in tasks if (name := read(f"{folder}/{task}/comm"))}
 
 
 def pin(thread: int, cpus: Collection[int]) -> set[int]:

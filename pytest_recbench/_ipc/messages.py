@@ -120,6 +120,11 @@ class LoadedWrongCode(FromRank):
 
 
 @dataclass(frozen=True)
+class LoadedFiles(FromRank):
+    files: list[str]  # the code of its own side that a rank has loaded, relative to that tree
+
+
+@dataclass(frozen=True)
 class Exited(FromRank):
     code: int
 

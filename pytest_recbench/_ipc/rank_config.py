@@ -15,8 +15,8 @@ class LaunchOptions:
     explains: bool = False  # it breaks each step down after timing it
     trace_prefix: str | None = None  # it traces each step too; memory snapshots go to this path
     is_base: bool = False
-    verifies: bool = False  # the base's ranks check which code they have loaded
-    trees: str | None = None  # for the base's ranks: a file that says where each side's code is
+    verifies: bool = False  # the ranks of both sides check which code they have loaded
+    trees: str | None = None  # a file that says where each side's code is
 
 
 @dataclass(frozen=True)

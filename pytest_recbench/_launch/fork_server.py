@@ -2,7 +2,8 @@
 
 It is forked from pytest after collection and before the first test, so a rank forked from it has
 everything imported and nothing left over. It decides nothing: it starts ranks, carries their
-messages, and kills them when told to, or when pytest is gone.
+messages, pauses them while they wait for their turn, and kills them when told to, or when pytest
+is gone.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from pytest_recbench._ipc import messages
 from pytest_recbench._ipc.connection import Connection, wait
 from pytest_recbench._ipc.rank_config import RankConfig
 from pytest_recbench._launch import fork_safety
+from pytest_recbench._launch.pause import Pause
 
 _TICK_SECONDS = 0.5
 _REAP_SECONDS = 10.0
@@ -48,6 +50,7 @@ class _Child:
     connection: Connection
     files: list[IO[bytes]]
     is_alive: bool = True
+    waits_for_turn: bool = False
 
     def leftover(self, name: str) -> str:
         descriptor = self.files[RankFiles._fields.index(name)].fileno()
@@ -88,6 +91,7 @@ class _ForkServer:
         self._connection = connection
         self._become_rank = become_rank
         self._children: list[_Child] = []
+        self._pause = Pause()
 
     def serve(self) -> None:
         os.setsid()  # outlive whatever kills pytest's process group, to clean up after it
@@ -106,6 +110,7 @@ class _ForkServer:
                     if isinstance(command, messages.Quit):
                         return
                     self._handle(command)
+                self._pause.break_if_long()
         finally:
             self._kill_all()
 
@@ -113,16 +118,29 @@ class _ForkServer:
         pid, status = os.waitpid(child.pid, os.WNOHANG)
         if pid:
             child.is_alive = False
+            self._resume()
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)  # its helpers would keep its sockets open
             wait([child.connection], 0)
         for message in child.connection.drain():
+            if isinstance(message, messages.Agree) and message.topic == messages.TURN:
+                child.waits_for_turn = True
+                # Before pytest hears of it, and lets the other side begin.
+                if all(each.waits_for_turn and each.is_alive for each in self._children):
+                    self._pause.begin([each.pid for each in self._children])
             if not isinstance(message, messages.Closed):
                 self._connection.send(message)
         if pid:
             self._connection.send(messages.Exited(child.rank, os.waitstatus_to_exitcode(status)))
 
+    def _resume(self) -> None:
+        self._pause.end()
+        for child in self._children:
+            child.waits_for_turn = False
+
     def _handle(self, command: messages.Message) -> None:
+        if not isinstance(command, messages.SampleStacks):
+            self._resume()
         match command:
             case messages.StartRanks():
                 for rank_config in command.configs:
@@ -188,6 +206,7 @@ class _ForkServer:
 
     def _kill_all(self) -> None:
         """Kill the ranks and all that they started, and wait until their memory is free."""
+        self._resume()
         ranks = set()
         for child in self._children:
             if child.is_alive:

@@ -75,7 +75,7 @@ class Launcher:
             groups = [RankGroup(configs, self.starter.start(configs), request.timeout)]
             live.callback(groups[OURS].stop)
             if base_ranks := request.base_ranks:
-                options = replace(request.options, trees=base_ranks.trees, is_base=True)
+                options = replace(request.options, is_base=True)
                 configs = self._configs(
                     replace(request, test=base_ranks.test, options=options), allocations
                 )
@@ -90,9 +90,9 @@ class Launcher:
         number, profile = next(self._numbers), request.placement.profile
         locations = self.starter.locations(len(allocations))
         has_own_cpus = bool(allocations[0].cpus) and not profile.oversubscribed
-        options = replace(
-            request.options, is_paired=bool(request.base_ranks), has_own_cpus=has_own_cpus
-        )
+        options = replace(request.options, has_own_cpus=has_own_cpus)
+        if request.base_ranks:
+            options = replace(options, is_paired=True, trees=request.base_ranks.trees)
         configs = []
         for rank, (allocation, location) in enumerate(zip(allocations, locations, strict=True)):
             local = [

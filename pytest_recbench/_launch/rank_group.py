@@ -32,6 +32,7 @@ class Launch:
     properties: list[tuple[str, Any]] = field(default_factory=list)
     traces: list[messages.Trace] = field(default_factory=list)
     wrong_code: str | None = None  # how a base's rank came to run the work tree's code
+    loaded_files: set[str] = field(default_factory=set)  # of its tree, if it was asked to verify
     base: Launch | None = None  # of the ranks that took turns with these
 
     def breakdown(self, name: str | None) -> Breakdown | None:
@@ -92,6 +93,8 @@ class RankGroup:
                 launch.traces.append(message)
             case messages.LoadedWrongCode():
                 launch.wrong_code = message.text
+            case messages.LoadedFiles():
+                launch.loaded_files.update(message.files)
             case messages.RanksStopped():
                 for rank, stdout, stderr, stack in message.leftovers:
                     launch.sections.append((rank, "call", "stdout", stdout))

@@ -15,7 +15,7 @@ import torch
 from pytest_recbench._core import linux
 from pytest_recbench._core.metrics import MB
 from pytest_recbench._ipc.peers import Peers
-from pytest_recbench._measure import torch_internals
+from pytest_recbench._measure import gloo_threads, torch_internals
 from pytest_recbench._measure.devices.base import Device
 from pytest_recbench._measure.metrics import WATCHERS
 from pytest_recbench._measure.operators import storages_of, tensors_in
@@ -96,7 +96,8 @@ def _prompt_frees() -> Iterator[None]:
     threads = [us, *(thread for thread, name in linux.threads().items() if "gloo" in name)]
     before = {thread: linux.pin(thread, [min(os.sched_getaffinity(us))]) for thread in threads}
     try:
-        yield
+        with gloo_threads.without_preemption():
+            yield
     finally:
         for thread, cpus in before.items():
             linux.pin(thread, cpus)

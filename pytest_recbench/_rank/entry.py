@@ -54,7 +54,7 @@ class RankEntry:
             argv=sys.argv,
             args=list(map(str, config.invocation_params.args)),
             files=[os.path.relpath(item.path, config.invocation_params.dir)],
-            trees=rank_config.options.trees,
+            trees=rank_config.options.trees if rank_config.options.is_base else None,
             connection=connection.descriptor,
             rank_config=rank_config,
             test=name_in_file(item),

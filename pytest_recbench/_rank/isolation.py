@@ -14,7 +14,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
@@ -24,6 +24,7 @@ from urllib.parse import unquote, urlparse
 from pytest_recbench._core import linux
 from pytest_recbench._core.loaded_modules import loaded_modules
 from pytest_recbench._core.serialize import from_plain
+from pytest_recbench._rank import compiler_caches
 
 OUR_PACKAGE = Path(__file__).resolve().parents[1]  # both sides must measure in the same way
 _SETUP_HINT = "If a build makes it, give the build's command as --recbench-against-setup."
@@ -106,14 +107,31 @@ def isolate(trees: Trees) -> None:
 
 def wrong_code(trees: Trees) -> str | None:
     """How this process came to run code that is not the base's."""
-    modules = dict(loaded_modules())
-    maps = (line.partition("/") for line in linux.read("/proc/self/maps").splitlines())
-    libraries = {f"/{path}" for details, _, path in maps if path and "x" in details.split()[1]}
+    modules, libraries = dict(loaded_modules()), _libraries()
     for file in sorted(_near(trees, [*modules.values(), *libraries])):
         if trees.counterpart(file):
             hint = _SETUP_HINT if file in libraries else "Load it by a path relative to the test."
             return f"a rank of the base loaded {file} from the work tree. {hint}"
     return _installed_copy(trees, modules) or _installed_project(trees, modules)
+
+
+def own_code(trees: Trees, is_base: bool, temp_folder: Path) -> list[str]:
+    """The files of its side's tree that this process has loaded, relative to that tree."""
+    if is_base:
+        trees = replace(trees, work=trees.base, base=trees.work)
+    made_here = [temp_folder.resolve(), *compiler_caches.in_use(os.environ)]
+    files = _near(trees, [*dict(loaded_modules()).values(), *_libraries()])
+    paths = {Path(file).resolve() for file in files if trees.counterpart(file)}
+    return [
+        str(path.relative_to(trees.work))
+        for path in paths
+        if path.exists() and not any(map(path.is_relative_to, made_here))
+    ]
+
+
+def _libraries() -> set[str]:
+    maps = (line.partition("/") for line in linux.read("/proc/self/maps").splitlines())
+    return {f"/{path}" for details, _, path in maps if path and "x" in details.split()[1]}
 
 
 def _near(trees: Trees, files: Sequence[str]) -> list[str]:

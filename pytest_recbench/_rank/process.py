@@ -41,8 +41,6 @@ def prepare(config: pytest.Config, rank_config: RankConfig, files: RankFiles) ->
     )
     for thread in linux.threads():
         linux.pin(thread, rank_config.cpus)
-    if rank_config.backend == "gloo":
-        _stop_preempting_on_wake_up()
     torch.set_num_threads(rank_config.threads)
     if not _is_seeded():
         torch.manual_seed(0)  # unseeded data would make exact metrics vary
@@ -58,16 +56,6 @@ def _is_seeded() -> bool:
     """torch starts with 64 random bits, and `torch.manual_seed` gives CUDA the same seed."""
     seed = torch.initial_seed()
     return seed < 2**32 or seed == torch_internals.cuda_seed()
-
-
-def _stop_preempting_on_wake_up() -> None:
-    """Gloo's socket thread spins on a lock. If it preempts the holder, a whole time slice is lost.
-
-    That adds milliseconds to collectives at random. Threads that start later inherit the class.
-    """
-    with contextlib.suppress(OSError):  # some sandboxes forbid it, and then all launches pay alike
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def library_environment(rank_config: RankConfig) -> dict[str, str]:

@@ -7,6 +7,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import pytest
@@ -23,7 +24,7 @@ from pytest_recbench._launch.fork_server import RankFiles
 from pytest_recbench._launch.rank_monitor import is_consequence
 from pytest_recbench._rank import examples, process
 from pytest_recbench._rank.context import RANK_CONTEXT, RankContext
-from pytest_recbench._rank.isolation import Trees, wrong_code
+from pytest_recbench._rank.isolation import Trees, own_code, wrong_code
 from pytest_recbench.errors import RecbenchError
 
 # Long enough for peers to read our last collective. Leaving then frees one that waits for more.
@@ -49,14 +50,21 @@ def run_rank(
     if rank_config.rank == 0 and not plugin.had_problem:
         measurements = config.stash[RANK_CONTEXT].log.finish()
         peers.send(messages.Measured(peers.rank, measurements))
-    trees = rank_config.options.verifies and rank_config.options.trees
-    if trees and (text := wrong_code(Trees.load(trees))):
-        peers.send(messages.LoadedWrongCode(peers.rank, text))
+    if rank_config.options.verifies and rank_config.options.trees:
+        _report_loaded_code(Trees.load(rank_config.options.trees), rank_config, peers)
     process.finish()
     peers.send(messages.Phase(peers.rank, "done"))
     if not plugin.had_problem:
         Clock.sleep(_LINGER_SECONDS)
     os._exit(0)
+
+
+def _report_loaded_code(trees: Trees, rank_config: RankConfig, peers: Peers) -> None:
+    is_base = rank_config.options.is_base
+    if is_base and (text := wrong_code(trees)):
+        peers.send(messages.LoadedWrongCode(peers.rank, text))
+    files = own_code(trees, is_base, Path(rank_config.temp_path).parent)
+    peers.send(messages.LoadedFiles(peers.rank, files))
 
 
 class _RankPlugin:

@@ -26,6 +26,9 @@ class EvidenceSource(Protocol):
     def add(self, launch: Launch) -> None:
         """Take in a launch that has ended well."""
 
+    def needs_another_launch(self) -> bool:
+        """For a check of its own, whatever the verdicts say."""
+
     def counterpart(self, name: str | None) -> Counterpart:
         """What the measurement of that name is judged against, so far."""
 

@@ -47,7 +47,7 @@ class LaunchHistory:
         if settings.smoke or (settings.update and recording.obstacle(self.judgements.values())):
             return False
         least = settings.record_launches if settings.update else 1
-        if self.count < max(least, settings.min_launches):
+        if self.count < max(least, settings.min_launches) or self.source.needs_another_launch():
             return True
         waiting = []
         for judgement in self.judgements.values():

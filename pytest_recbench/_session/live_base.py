@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_recbench._against import build_products
 from pytest_recbench._against.base import BaseFails, BaseMatch, BaseProcess
 from pytest_recbench._baselines.baseline_format import entry_key
 from pytest_recbench._baselines.store import BaselinePair
@@ -38,20 +39,28 @@ class LiveBase:
         self._typed = typed
         self._changes: list[str] = []
         self._launches: LaunchesByName = {}
+        self._one_sided: list[str] = []  # about build products that only one side has loaded
+        self._checks_files_again = False
+        self._last_request: Request | None = None
         self._match = self._find(base, spec, progress)
 
     def arrange(self, request: Request) -> Request:
         # Checking the loaded code once is enough: every launch loads the same.
-        options = replace(request.options, verifies=not self._launches)
+        options = replace(request.options, verifies=not self._launches or self._checks_files_again)
         base_ranks = self._match.base_ranks if self._match else None
-        return replace(request, base_ranks=base_ranks, options=options)
+        start = "spawn" if self._checks_files_again else request.start
+        self._last_request = replace(request, base_ranks=base_ranks, options=options, start=start)
+        return self._last_request
+
+    def needs_another_launch(self) -> bool:
+        return self._checks_files_again
 
     def fork_obstacle(self) -> str | None:
         obstacle = self._match.fork_obstacle if self._match else None
         return obstacle and f"in the base, {obstacle}"
 
     def add(self, launch: Launch) -> None:
-        theirs = launch.base
+        theirs, self._checks_files_again = launch.base, False
         if theirs is None:
             return
         if text := theirs.wrong_code:
@@ -64,6 +73,16 @@ class LiveBase:
                 self._changes.append(f"the test fails on the base: {problem.text}")
         else:
             add_by_name(theirs, self._launches, "one launch of the base")
+            self._compare_files(launch, theirs)
+
+    def _compare_files(self, ours: Launch, theirs: Launch) -> None:
+        request, trees = self._last_request, self._match and self._match.trees
+        if request and request.options.verifies and trees:
+            self._one_sided = build_products.differences(
+                trees, ours.loaded_files, theirs.loaded_files
+            )
+            # A forked rank also has what other test files import, and a spawned one has not.
+            self._checks_files_again = bool(self._one_sided) and request.start == "fork"
 
     def counterpart(self, name: str | None) -> Counterpart:
         launches = self._launches.get(name, [])
@@ -78,7 +97,7 @@ class LiveBase:
         return {entry_key(self._test, name) for name in self._launches}
 
     def changes(self) -> list[str]:
-        return self._changes
+        return self._changes + self._one_sided
 
     def advice(self, name: str | None, judgement: Judgement) -> list[str]:
         return tracer_notes(self._launches.get(name, ()))

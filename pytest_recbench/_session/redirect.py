@@ -44,7 +44,7 @@ def redirecting(
         base = None
         if config.stash[SETTINGS].has_base:
             files = dict.fromkeys(item.path for item, spec in specs.items() if spec.timed)
-            base = BaseProcess(config, files, environment, starter.folder)
+            base = BaseProcess(config, files, environment)
             stack.callback(base.close)
         # Only now: the fork server's copies of the tests must stay as they are.
         runner = DistributedRunner(config, specs, Launcher(starter), base)

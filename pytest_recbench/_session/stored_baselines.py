@@ -41,6 +41,9 @@ class StoredBaselines:
     def fork_obstacle(self) -> str | None:
         return None
 
+    def needs_another_launch(self) -> bool:
+        return False
+
     def add(self, launch: Launch) -> None:
         """The files stay as they are."""
 
