@@ -13,7 +13,8 @@ from pytest_recbench._core.options import CHILD_PYTEST, SETTINGS, add_options, r
 from pytest_recbench._measure import adapters
 from pytest_recbench._report import exports
 from pytest_recbench._session.fixtures import multi_gpu, recbench, sharded_module, vbkjt_batch
-from pytest_recbench._session.reporter import Reporter
+from pytest_recbench._session.inventory import Inventory
+from pytest_recbench._session.reporter import Reporter, WorkerReporter
 from pytest_recbench.errors import RecbenchError
 
 __all__ = ["multi_gpu", "recbench", "sharded_module", "vbkjt_batch"]
@@ -39,8 +40,11 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[SETTINGS] = settings = read_settings(config, exports.names())
     if settings.has_base and not config.pluginmanager.has_plugin(CHILD_PYTEST):
         _find_base(config, settings.against)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Reporter(config), "recbench-reporter")
+    inventory = Inventory()
+    config.pluginmanager.register(inventory, "recbench-inventory")
+    is_worker = hasattr(config, "workerinput")
+    reporter = WorkerReporter(inventory) if is_worker else Reporter(config, inventory)
+    config.pluginmanager.register(reporter, "recbench-reporter")
 
 
 def _torchrec_adapter() -> adapters.Adapter:
@@ -125,7 +129,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         from pytest_recbench._session.torchrun import redirecting_in_job as redirecting
 
         os.environ[_INSIDE_JOB] = environment[_INSIDE_JOB] = "1"
-    elif specs:
+    elif specs or config.stash[SETTINGS].has_base:  # the base may have benchmarks that we lack
         from pytest_recbench._session.redirect import redirecting
     else:
         return (yield)

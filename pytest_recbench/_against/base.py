@@ -21,6 +21,7 @@ from pytest_recbench._against import base_pytest, git, guard
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._core.markers import name_in_file
 from pytest_recbench._core.options import SETTINGS
+from pytest_recbench._core.selection import selected_paths
 from pytest_recbench._ipc.connection import Connection
 from pytest_recbench._ipc.messages import BaseCollected
 from pytest_recbench._launch.launcher import BaseRanks, ShowProgress
@@ -55,6 +56,7 @@ class BaseProcess:
         files: Collection[Path],
         environment: Mapping[str, str],
     ) -> None:
+        self.earlier_paths: dict[Path, Path] = {}  # of the files that were renamed since the base
         self._config = config
         self._settings = config.stash[SETTINGS]
         self._commit = config.stash.get(git.BASE_COMMIT, None)
@@ -83,26 +85,29 @@ class BaseProcess:
 
     def find(self, item: pytest.Item, progress: ShowProgress) -> BaseMatch | None:
         """None for a test that the base lacks."""
-        if self._failure:
-            raise self._failure
-        try:
-            self._ensure_started(progress)
-        except (RecbenchError, BaseFails) as failure:
-            self._failure = failure
-            raise
-        file, collected = self._in_base(item.path), self._collected
+        collected = self._collection(progress)
+        file = self._file_in_base(item.path).resolve()
         if collected is None:
             return None
         for place, error in collected.errors.items():
-            if file.is_relative_to(place) and file.exists():
+            if file.is_relative_to(Path(place).resolve()) and file.exists():
                 raise BaseFails(f"it cannot collect {file.name}:\n{_tail(error)}")
         for number, test in enumerate(collected.tests):
-            if (test.file, test.name) == (str(file), name_in_file(item)):
+            if test.name == name_in_file(item) and Path(test.file).resolve() == file:
                 assert self._connection and self._folder
                 trees = str(self._folder / "trees.json") if self._trees else None
                 base_ranks = BaseRanks(self._connection, number, trees)
                 return BaseMatch(base_ranks, test.needs, collected.fork_obstacle, self._trees)
         return None
+
+    def benchmarks(self, progress: ShowProgress) -> dict[str, list[str]]:
+        """Those that the same command finds in the base, by their file's path in the work tree."""
+        collected, rootdir = self._collected or self._collection(progress), self._config.rootpath
+        found: dict[str, list[str]] = {}
+        for test in collected.tests if collected else ():
+            file = os.path.normpath(rootdir / os.path.relpath(test.file, self._in_base(rootdir)))
+            found.setdefault(file, []).append(test.name)
+        return found
 
     def close(self) -> None:
         self._stop()
@@ -111,6 +116,16 @@ class BaseProcess:
         if self._guard:
             self._guard.kill()
             self._guard.wait()
+
+    def _collection(self, progress: ShowProgress) -> BaseCollected | None:
+        if self._failure:
+            raise self._failure
+        try:
+            self._ensure_started(progress)
+        except (RecbenchError, BaseFails) as failure:
+            self._failure = failure
+            raise
+        return self._collected
 
     def _ensure_started(self, progress: ShowProgress) -> None:
         if self._folder is None:
@@ -130,9 +145,18 @@ class BaseProcess:
             if self._connection.is_open:
                 return
         self._stop()
-        files = [path for path in map(self._in_base, self._files) if path.exists()]
-        if files:
+        files = [path for path in map(self._file_in_base, self._files) if path.exists()]
+        if files or self._selection():
             self._start(self._folder, files, progress)
+
+    def _selection(self) -> list[Path]:
+        """The user's folders and files in the base, and deleted test files beside those files."""
+        selected, patterns = selected_paths(self._config), self._config.getini("python_files")
+        paths = [self._file_in_base(p) for p in selected if p.is_dir() or p.suffix == ".py"]
+        for folder in {path.parent for path in selected if path.is_file()}:
+            beside = (file for each in patterns for file in self._in_base(folder).glob(each))
+            paths += sorted(file for file in beside if not (folder / file.name).exists())
+        return [path for path in dict.fromkeys(paths) if path.exists()]
 
     def _check_out(self, commit: git.Base, folder: Path, progress: ShowProgress) -> None:
         # Under the same name, in case the work tree is itself a package.
@@ -141,6 +165,9 @@ class BaseProcess:
             changed = git.check_out(commit.work_tree, commit.commit, target)
         except (RecbenchError, OSError) as error:
             raise RecbenchError(f"cannot check out {commit.label}: {error}") from None
+        with contextlib.suppress(git.GitFailed):  # a moved file's benchmarks are then `missing`
+            renames = git.renames(commit.commit, self._config.rootpath)
+            self.earlier_paths = {new: old for old, new in renames.items()}
         same_environment = not self._settings.against_python
         self._trees = Trees(str(commit.work_tree), str(target), changed, same_environment)
         (folder / "trees.json").write_text(json.dumps(asdict(self._trees)))
@@ -158,12 +185,13 @@ class BaseProcess:
     def _start(self, folder: Path, files: Sequence[Path], progress: ShowProgress) -> None:
         config, python = self._config, self._settings.against_python
         self._connection, theirs = Connection.pair()
-        arguments = self._arguments(files)
+        arguments, selection = self._arguments(files), self._selection()
+        selection += [file for file in files if not any(map(file.is_relative_to, selection))]
         handover = base_pytest.BaseHandover(
             **inherited(config),
             argv=[sys.argv[0], *arguments],
             args=arguments,
-            files=list(map(str, files)),
+            files=list(map(str, selection)),
             trees=str(folder / "trees.json") if self._trees else None,
             connection=theirs.descriptor,
             owner=os.getpid(),
@@ -229,6 +257,9 @@ class BaseProcess:
 
     def _in_base(self, path: Path) -> Path:
         return (self._trees and self._trees.counterpart(str(path))) or path
+
+    def _file_in_base(self, path: Path) -> Path:
+        return self._in_base(self.earlier_paths.get(path, path))
 
     def _run(self, command: Sequence[str], folder: Path, *shared: int) -> subprocess.Popen[bytes]:
         assert self._folder

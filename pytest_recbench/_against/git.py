@@ -1,10 +1,14 @@
-"""Reading a commit out of the user's repository, without writing anything into it."""
+"""The user's repository. Only `mark_resolved` writes anything into it."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import json
 import os
 import subprocess
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,14 +42,26 @@ class Base(NamedTuple):
         return short if self.commit.startswith(self.ref) else f"{self.ref} ({short})"
 
 
+class Versions(NamedTuple):
+    """Of a file with a conflict. None where that side lacks the file."""
+
+    base: bytes | None
+    ours: bytes | None
+    theirs: bytes | None
+
+
 BASE_COMMIT = pytest.StashKey[Base]()
+
+
+def work_tree(folder: Path) -> Path:
+    return Path(_git(folder, "rev-parse", "--show-toplevel")).resolve()
 
 
 def resolve(ref: str, folder: Path) -> Base:
     """`REF...` stands for the commit at which HEAD left REF."""
     option = f"--recbench-against={ref}"
     try:
-        top = Path(_git(folder, "rev-parse", "--show-toplevel")).resolve()
+        top = work_tree(folder)
     except GitFailed as error:
         raise RecbenchError(f"{option} needs a git work tree at {folder}: {error}") from None
     name = ref.removesuffix("...")
@@ -119,6 +135,85 @@ def tracked(repository: Path, files: Collection[str]) -> set[str]:
     return set(listed.split("\0")).intersection(files)
 
 
+def renames(commit: str, folder: Path) -> dict[Path, Path]:
+    """Where the commit's Python files are that have moved in the work tree, staged or not."""
+    top = work_tree(folder)
+    objects = top / _git(top, "rev-parse", "--git-path", "objects")
+    with tempfile.TemporaryDirectory(prefix="recbench-") as scratch:
+        variables = {
+            "GIT_INDEX_FILE": f"{scratch}/index",
+            "GIT_OBJECT_DIRECTORY": scratch,
+            "GIT_ALTERNATE_OBJECT_DIRECTORIES": json.dumps(str(objects), ensure_ascii=False),
+        }
+
+        def output(*arguments: str) -> str:
+            return os.fsdecode(_run(top, arguments, variables))
+
+        output("read-tree", commit)
+        if not output("ls-files", "--deleted", "--", "*.py"):
+            return {}
+        output("add", "--intent-to-add", "--ignore-removal", "--", "*.py")
+        listed = output("diff", "-M", "--diff-filter=R", "--name-status", "-z", "--", "*.py")
+    # Under `folder` as it was spelt, which may be through a link.
+    paths = [
+        Path(os.path.normpath(folder / os.path.relpath(top / word, folder.resolve())))
+        for word in listed.split("\0")[:-1]
+    ]
+    return dict(zip(paths[1::3], paths[2::3], strict=True))
+
+
+def whereabouts(gone: Collection[Path], folder: Path) -> dict[Path, Path]:
+    """Where these files are now, for those that git takes for renamed. Without git, none."""
+    found = {}
+    with contextlib.suppress(GitFailed):
+        renames_since = functools.cache(lambda commit: renames(commit, folder))
+        for file in sorted(gone):
+            commit = _last_commit_with(os.path.relpath(file, folder), folder)
+            if commit and file in renames_since(commit):
+                found[file] = renames_since(commit)[file]
+    return found
+
+
+def _last_commit_with(file: str, folder: Path) -> str | None:
+    def has_it(commit: str) -> bool:
+        return _ask(folder, "cat-file", "-e", f"{commit}:./{file}") is not None
+
+    if has_it("HEAD"):
+        return "HEAD"
+    # In a shallow clone of a merge, only the first parent shows that the file was ever there.
+    for walk in ([], ["--first-parent"]):
+        removal = _ask(folder, "--literal-pathspecs", "rev-list", "-1", *walk, "HEAD", "--", file)
+        if removal and has_it(f"{removal}^"):
+            return f"{removal}^"
+    return None
+
+
+def unmerged(top: Path) -> dict[Path, dict[int, str]]:
+    """The files with a conflict, and the object at each of their stages."""
+    found: dict[Path, dict[int, str]] = {}
+    for entry in filter(None, _git(top, "ls-files", "--unmerged", "-z").split("\0")):
+        details, _, path = entry.partition("\t")
+        _, name, stage = details.split()
+        found.setdefault(top / path, {})[int(stage)] = name
+    return found
+
+
+def versions(top: Path, stages: Mapping[int, str]) -> Versions:
+    return Versions(
+        *(_run(top, ["cat-file", "blob", stages[n]]) if n in stages else None for n in (1, 2, 3))
+    )
+
+
+def with_conflict_markers(top: Path, pattern: str) -> list[Path]:
+    listed = _ask(top, "grep", "--no-color", "-lz", "-e", "^<<<<<<<", "--", pattern) or ""
+    return [top / path for path in listed.split("\0") if path]
+
+
+def mark_resolved(top: Path, path: Path) -> None:
+    # With the user's own settings, since this is the user's own index.
+    _run(top, ["update-index", "--add", "--remove", "--", str(path.relative_to(top))], settings=())
+
+
 def _ask(folder: Path, *arguments: str) -> str | None:
     try:
         return _git(folder, *arguments)
@@ -127,16 +222,22 @@ def _ask(folder: Path, *arguments: str) -> str | None:
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
+    variables = {"GIT_INDEX_FILE": str(index)} if index else {}
+    return os.fsdecode(_run(folder, arguments, variables)).removesuffix("\n")
+
+
+def _run(
+    folder: Path,
+    arguments: Sequence[str],
+    variables: Mapping[str, str] = {},
+    settings: Sequence[str] = _SETTINGS,
+) -> bytes:
     environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
-    environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
-    if index:
-        environment["GIT_INDEX_FILE"] = str(index)
-    settings = [
-        word for each in (*_SETTINGS, f"core.hooksPath={os.devnull}") for word in ("-c", each)
-    ]
+    environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **variables}
+    words = [word for each in (*settings, f"core.hooksPath={os.devnull}") for word in ("-c", each)]
     try:
         done = subprocess.run(
-            ["git", *settings, *arguments],
+            ["git", *words, *arguments],
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -147,4 +248,4 @@ def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
         raise GitFailed(f"git does not run ({error})") from None
     if done.returncode:
         raise GitFailed(f"git says: {done.stderr.decode(errors='replace').strip()}")
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    return done.stdout

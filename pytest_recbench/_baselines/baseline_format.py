@@ -16,6 +16,10 @@ from pytest_recbench.errors import RecbenchError
 FORMAT = 1
 
 
+class MergeConflict(RecbenchError):
+    """A file holds git's conflict markers."""
+
+
 @dataclass(frozen=True)
 class Stored:
     """One metric of one benchmark. A person may have typed a limit before any recording."""
@@ -128,7 +132,7 @@ def decode_json(content: bytes) -> object:
     except json.JSONDecodeError as error:
         if conflict := re.search(r"^(<{7}|={7}|>{7})", error.doc, re.MULTILINE):
             line = error.doc.count("\n", 0, conflict.start()) + 1
-            raise RecbenchError(f"line {line} has a merge-conflict marker") from None
+            raise MergeConflict(f"line {line} has a merge-conflict marker") from None
         cause = f"{error.msg}, at {_line(error.doc[error.pos :][:20])}"
         if not error.doc.strip():
             cause = "the file is empty"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_recbench._baselines.breakdown_store import SUFFIX
-from pytest_recbench._core.options import DEVICES
+from pytest_recbench._baselines.store import profile_folders
 
 
 class StoredFile(NamedTuple):
@@ -16,13 +16,9 @@ class StoredFile(NamedTuple):
     test_file: Path
 
 
-def is_profile_name(name: str) -> bool:
-    return name.startswith(tuple(f"{device}-" for device in DEVICES))
-
-
 def stored_files(folder: Path, rootdir: Path) -> list[StoredFile]:
     found = []
-    for profile in sorted(each for each in folder.glob("*-*") if is_profile_name(each.name)):
+    for profile in profile_folders(folder):
         beside = (str(path).removesuffix(SUFFIX) for path in profile.rglob(f"*{SUFFIX}"))
         for path in sorted({*profile.rglob("*.json"), *(Path(f"{stem}.json") for stem in beside)}):
             parts = path.relative_to(profile).with_suffix(".py").parts

@@ -12,6 +12,7 @@ from pathlib import Path
 from pytest_recbench._baselines.baseline_format import (
     BaselineFile,
     Entry,
+    MergeConflict,
     parse,
     render,
     without_name,
@@ -19,6 +20,7 @@ from pytest_recbench._baselines.baseline_format import (
 from pytest_recbench._core.files import read_limited, write_atomically, write_lock
 from pytest_recbench._core.hardware_profile import HardwareProfile
 from pytest_recbench._core.metrics import KINDS, METRICS, Metric
+from pytest_recbench._core.options import DEVICES
 from pytest_recbench.errors import BaselineError, RecbenchError
 
 _MAX_MB = 32
@@ -82,8 +84,11 @@ class BaselinePair:
 
 
 class BaselineStore:
-    def __init__(self, folder: Path, rootdir: Path) -> None:
+    def __init__(
+        self, folder: Path, rootdir: Path, earlier_paths: Mapping[Path, Path] = {}
+    ) -> None:
         self.folder = folder
+        self.earlier_paths = earlier_paths  # of renamed test files, whose entries are still there
         self._rootdir = rootdir
         # A file of 500 benchmarks is read 500 times, and must not be parsed as often.
         self._parsed: dict[Path, tuple[bytes, BaselineFile]] = {}
@@ -93,11 +98,14 @@ class BaselineStore:
         return self.folder.joinpath(folder, *("_up_" if part == ".." else part for part in parts))
 
     def load(self, profile: HardwareProfile, test_file: Path) -> BaselinePair:
-        return BaselinePair(
-            profile.device,
-            self._read(self.path(profile.family, test_file), profile, is_profile=False),
-            self._read(self.path(profile.name, test_file), profile, is_profile=True),
-        )
+        files = []
+        for is_profile, folder in ((False, profile.family), (True, profile.name)):
+            file = self._read(self.path(folder, test_file), profile, is_profile)
+            if earlier := self.earlier_paths.get(test_file):
+                old = self._read(self.path(folder, earlier), profile, is_profile)
+                file = BaselineFile({**old.benchmarks, **file.benchmarks}, file.hardware)
+            files.append(file)
+        return BaselinePair(profile.device, *files)
 
     def update(
         self, profile: HardwareProfile, test_file: Path, updates: Mapping[str, EntryUpdate]
@@ -123,6 +131,12 @@ class BaselineStore:
                     f"cannot write the baseline file {path}: {error}. It is left as it was."
                 ) from None
 
+    def entry(self, folder: str, test_file: Path, key: str) -> Entry | None:
+        """From any profile's file. Another machine's broken file fails only the tests there."""
+        with contextlib.suppress(RecbenchError, OSError):
+            return self._parse(self.path(folder, test_file)).benchmarks.get(key)
+        return None
+
     def on_other_hardware(self, profile: HardwareProfile, test_file: Path, key: str) -> list[str]:
         """Each other profile that has this benchmark, and how it differs from this one."""
         found = []
@@ -147,9 +161,11 @@ class BaselineStore:
                 _check_homes(file, profile, is_profile)
         except (RecbenchError, OSError) as error:
             self._parsed.pop(path, None)
+            advice = "Mend it, or delete it and record its benchmarks again."
+            if isinstance(error, MergeConflict):
+                advice = "To merge it entry by entry, run: recbench resolve"
             raise BaselineError(
-                f"cannot read the baseline file {path}: {error}\n"
-                "It is left as it was. Mend it, or delete it and record its benchmarks again."
+                f"cannot read the baseline file {path}: {error}\nIt is left as it was. {advice}"
             ) from None
         return file
 
@@ -161,6 +177,15 @@ class BaselineStore:
         if path not in self._parsed or self._parsed[path][0] != content:
             self._parsed[path] = (content, parse(content))
         return self._parsed[path][1]
+
+
+def is_profile_name(name: str) -> bool:
+    return name.startswith(tuple(f"{device}-" for device in DEVICES))
+
+
+def profile_folders(folder: Path) -> list[Path]:
+    """Those of the families too."""
+    return sorted(each for each in folder.glob("*-*") if is_profile_name(each.name))
 
 
 def read_file(path: Path) -> BaselineFile:

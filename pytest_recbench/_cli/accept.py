@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
         if target and outcome.profile and not obstacle:
             series = [finding.series for finding in outcome.findings]
             notes = recording.record(
-                target[0], outcome.profile, target[1], outcome.stored_as, series
+                target[0], outcome.profile, target[1], {outcome.stored_as: series}
             )
             notes += [note for each in series for note in recording.advice(each.launches)]
             for note in dict.fromkeys(notes):

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pytest_recbench._baselines.store import Baseline
 from pytest_recbench._cli.report import present
 from pytest_recbench._core import validate
-from pytest_recbench._core.metrics import KINDS, VERDICTS
-from pytest_recbench._core.options import list_of, read_tolerance
+from pytest_recbench._core.metrics import KINDS, MISSING
+from pytest_recbench._core.options import FAILABLE, list_of, read_tolerance
 from pytest_recbench._judge.explanation import Reference
 from pytest_recbench._judge.findings import Counterpart, finding_of
 from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
-from pytest_recbench._judge.requirements import unmet_requirements
+from pytest_recbench._judge.requirements import gate_missing, unmet_requirements
 from pytest_recbench._judge.rules import Rules
 from pytest_recbench._judge.verdicts import as_baseline, marked_changed
 from pytest_recbench._report.overview import has_failed
@@ -31,19 +31,26 @@ def run(options: argparse.Namespace) -> int:
         _ENOUGH_LAUNCHES,
         is_final=True,
     )
-    fail_on = list_of(VERDICTS[:-1])("--fail-on", options.fail_on)
+    fail_on = list_of(FAILABLE)("--fail-on", options.fail_on)
     required = list_of(KINDS)("--require", options.require)
     before = {outcome.id: outcome for outcome in read_results(options.before)[0]}
     after, problems = read_results(options.after)
     outcomes = []
-    for outcome in after:
+    # What that run missed, it missed in another comparison.
+    for outcome in (each for each in after if each.status != MISSING):
         outcome = _judged(outcome, before.pop(outcome.id, None), rules, options.before.name)
         findings = [each.gated(outcome.id, fail_on, options.accept) for each in outcome.findings]
         outcomes.append(replace(outcome, findings=findings))
     reason = f"it is not in {options.after.name}"
-    outcomes += [BenchmarkOutcome(test, "missing", reason=reason) for test in before]
-    # That run's requirements were about another comparison.
-    problems = [each for each in problems if not each.startswith("--recbench-require")]
+    gone = [
+        BenchmarkOutcome(test, MISSING, base=options.before.name, reason=reason)
+        for test, old in before.items()
+        if old.status != MISSING
+    ]
+    gone, unaccepted = gate_missing(gone, MISSING in fail_on, options.accept)
+    outcomes += gone
+    of_that_run = ("--recbench-require", "--recbench-fail-on")
+    problems = [each for each in problems if not each.startswith(of_that_run)] + unaccepted
     problems += unmet_requirements(outcomes, required)
     if not any(finding.judgement.verdict for outcome in outcomes for finding in outcome.findings):
         problems.append(f"{options.after} has nothing to judge")

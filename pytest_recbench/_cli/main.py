@@ -17,7 +17,7 @@ from pytest_recbench.errors import RecbenchError
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, extra = parser.parse_known_args(arguments)
-    if extra and options.command != "prune":
+    if extra and options.command not in ("prune", "mv"):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     options.pytest_args = [word for word in extra if word != "--"]
     try:
@@ -75,6 +75,19 @@ def _parser() -> argparse.ArgumentParser:
         "prune", "list the baselines of tests that no longer exist", "Other options go to pytest."
     )
     prune.add_argument("--remove", action="store_true", help="remove them too")
+
+    mv = command(
+        "mv", "move the baselines of a renamed folder, file or test", "Other options go to pytest."
+    )
+    mv.add_argument("old", help="a folder, a test file, or a test as FILE::NAME")
+    mv.add_argument("new", help="its new name")
+    mv.add_argument("--force", action="store_true", help="replace entries that NEW has already")
+
+    resolve = command("resolve", "merge the baseline files that have conflicts, entry by entry")
+    sides = resolve.add_mutually_exclusive_group()
+    for side in ("ours", "theirs"):
+        text = f"where both sides changed the same thing, keep what git calls {side}"
+        sides.add_argument(f"--{side}", dest="side", action="store_const", const=side, help=text)
     return parser
 
 

@@ -13,6 +13,7 @@ import pytest
 from pytest_recbench._baselines.folder import StoredFile, stored_files
 from pytest_recbench._core.options import SETTINGS
 from pytest_recbench._session.inventory import Collected, Inventory
+from pytest_recbench._session.renames import renamed_files
 from pytest_recbench.errors import RecbenchError
 
 _LOG_LINES = 25
@@ -23,6 +24,7 @@ class Project:
     rootdir: Path
     baselines: Path
     stored: list[StoredFile]
+    renamed: dict[Path, Path]  # the present path of each test file that has moved
     collected: Collected
 
 
@@ -31,7 +33,7 @@ class _Chooser:
 
     def __init__(self, collects: bool) -> None:
         self._collects = collects
-        self.found: tuple[Path, Path, list[StoredFile]] | None = None
+        self.found: tuple[Path, Path, list[StoredFile], dict[Path, Path]] | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -43,8 +45,10 @@ class _Chooser:
         config = session.config
         folder = config.stash[SETTINGS].baselines
         stored = stored_files(folder, config.rootpath)
-        self.found = (config.rootpath, folder, stored)
-        config.args = sorted({str(each.test_file) for each in stored if each.test_file.exists()})
+        renamed = renamed_files(stored, config.rootpath) if self._collects else {}
+        self.found = (config.rootpath, folder, stored, renamed)
+        files = {*(each.test_file for each in stored), *renamed.values()}
+        config.args = sorted(str(file) for file in files if file.exists())
         return None if self._collects and config.args else True
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 from collections.abc import Collection
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def run(options: argparse.Namespace) -> int:
     # After one error, the other files may have been collected in a state that hides their tests.
     removes = options.remove and not project.collected.failed
     total, unknown = 0, []
-    for path, _, file in project.stored:
+    for path, _, recorded_as in project.stored:
+        file = project.renamed.get(recorded_as, recorded_as)
         if doubt := _doubt(project, file):
             unknown.append(doubt)
             continue
@@ -38,6 +40,10 @@ def run(options: argparse.Namespace) -> int:
             print(printable(f"{os.path.relpath(path)}: {key}"))
     for reason in dict.fromkeys(unknown):
         print(printable(f"Not checked, and kept: {reason}"))
+    for old, new in project.renamed.items():
+        if any(each.path.exists() for each in project.stored if each.test_file == old):
+            command = shlex.join(["recbench", "mv", os.path.relpath(old), os.path.relpath(new)])
+            print(printable(f"A renamed file keeps the entries of its tests. Move them: {command}"))
     entries = count(total, "entry", "entries")
     if options.remove and not removes:
         print("Nothing was removed, because the collection had errors. See: pytest --collect-only")
@@ -69,7 +75,7 @@ def _prune(folder: Path, path: Path, tests: Collection[str], removes: bool) -> l
 
     stale = dict.fromkeys(filter(is_stale, read_file(path).benchmarks))
     if removes:
-        lines = list(filter(is_stale, breakdown_store.keys(path)))
+        lines = list(filter(is_stale, breakdown_store.read_lines(path)))
         if stale:
             rewrite_file(path, pruned)
         if lines:

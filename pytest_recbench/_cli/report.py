@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_recbench._core.metrics import MISSING
 from pytest_recbench._core.options import read_export
 from pytest_recbench._core.text import printable
 from pytest_recbench._judge.outcome import BenchmarkOutcome
@@ -52,5 +53,5 @@ def present(
     width = shutil.get_terminal_size().columns
     for line, colour in summary_lines(outcomes, problems, width, explains=True):
         print(f"\x1b[{_ANSI[colour]}m{line}\x1b[0m" if colour and has_colour else line)
-    for line in unmeasured_lines(outcomes):
+    for line in unmeasured_lines([each for each in outcomes if each.status != MISSING]):
         print(printable(line))

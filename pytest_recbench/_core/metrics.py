@@ -10,6 +10,7 @@ Verdict = Literal["regressed", "changed", "inconclusive", "new", "improved", "pa
 
 KINDS: tuple[Kind, ...] = ("exact", "timing")
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)  # worst first
+MISSING = "missing"  # no verdict, but the status of a benchmark that only the other side has
 MB = 2**20
 
 

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_recbench._core import validate
-from pytest_recbench._core.metrics import VERDICTS
+from pytest_recbench._core.metrics import MISSING, VERDICTS
 from pytest_recbench.errors import RecbenchError
 
 DEVICES = ("cpu", "cuda")
 CHILD_PYTEST = "recbench-second-pytest"  # the plugin of a spawned rank, or of the base's pytest
+
+FAILABLE = (*VERDICTS[:-1], MISSING)  # what --recbench-fail-on takes
 
 _REPORTS = ("json", "markdown", "html")
 _MAX_LAUNCHES, _MAX_PAIRED_LAUNCHES = 8, 12
@@ -55,6 +57,10 @@ class Settings(NamedTuple):
     @property
     def has_base(self) -> bool:
         return bool(self.against or self.against_python)
+
+    @property
+    def looks_for_missing(self) -> bool:
+        return not (self.skip or self.smoke)
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -185,8 +191,8 @@ _OPTIONS = (
         "fail_on",
         "VERDICTS",
         "regressed,changed",
-        list_of(VERDICTS[:-1]),
-        "verdicts that fail a test, or none",
+        list_of(FAILABLE),
+        "verdicts that fail a test, missing for benchmarks that are gone, or none",
     ),
     _Option(
         "require",
@@ -236,7 +242,7 @@ def add_options(parser: pytest.Parser, export_formats: Collection[str]) -> None:
         "--recbench-accept",
         metavar="GLOB",
         action="append",
-        help="let the benchmarks whose ids match regress or change (may be repeated)",
+        help="let the benchmarks whose ids match regress, change or be missing (may be repeated)",
     )
     group.addoption(
         "--recbench-export",

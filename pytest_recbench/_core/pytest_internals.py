@@ -65,6 +65,28 @@ def set_temp_folder(config: pytest.Config, folder: Path) -> None:
     temp_path_factory(config)._basetemp = folder
 
 
+def report_without_running(
+    config: pytest.Config, test: str, status: str, reason: str, has_failed: bool
+) -> None:
+    """A test that does not exist, in pytest's last line and in its JUnit file.
+
+    No hook is called, because other plugins expect an item behind each report.
+    """
+    from _pytest.junitxml import xml_key
+
+    location, text = (test.partition("::")[0], None, test), f"{status}: {reason}"
+    if has_failed:
+        report = pytest.TestReport(test, location, {}, "failed", text, "call")
+    else:
+        report = pytest.TestReport(test, location, {}, "skipped", (location[0], 0, text), "call")
+    if terminal := config.pluginmanager.getplugin("terminalreporter"):
+        terminal._add_stats(status, [report])
+    if junit := config.stash.get(xml_key, None):
+        junit.pytest_runtest_logreport(report)
+        end = pytest.TestReport(test, location, {}, "passed", None, "teardown")
+        junit.pytest_runtest_logreport(end)
+
+
 def stop_writing_junit(config: pytest.Config) -> None:
     from _pytest.junitxml import xml_key
 

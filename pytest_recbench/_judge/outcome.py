@@ -18,6 +18,7 @@ from pytest_recbench._judge.verdicts import Judgement
 from pytest_recbench.results import Measurement
 
 ACCEPTED, RECORDED, NOT_GATED = "accepted", "recorded", "not gated"
+XFAILED = "xfailed"
 STATUSES = (*VERDICTS[:2], ACCEPTED, *VERDICTS[2:], RECORDED, NOT_GATED)  # worst first
 
 
@@ -109,7 +110,7 @@ class Finding:
 @dataclass(frozen=True)
 class BenchmarkOutcome:
     id: str
-    status: str  # measured, skipped, or failed before it had figures
+    status: str  # measured, missing, skipped, or failed before it had figures
     file: str = ""  # relative to the rootdir
     profile: HardwareProfile | None = None
     start: str | None = None
@@ -122,6 +123,11 @@ class BenchmarkOutcome:
     baselines: str = ""  # their folder, relative to the rootdir
     is_smoke: bool = False
     reason: str | None = None  # for which there are no figures
+    accepted_by: str | None = None  # the pattern of --recbench-accept that lets it be missing
+
+    @property
+    def is_accepted(self) -> bool:
+        return bool(self.accepted_by) or any(each.accepted_by for each in self.findings)
 
     def to_json(self) -> str:
         return json.dumps(to_plain(self))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pytest_recbench._aggregate.launches import Series
@@ -15,7 +15,7 @@ from pytest_recbench._core.hardware_profile import HardwareProfile
 from pytest_recbench._judge.machine_state import is_disturbed
 from pytest_recbench._judge.verdicts import Judgement
 from pytest_recbench.errors import BaselineError
-from pytest_recbench.results import Measurement
+from pytest_recbench.results import Breakdown, Measurement
 
 
 def obstacle(judgements: Iterable[Judgement]) -> str | None:
@@ -43,22 +43,27 @@ def record(
     store: BaselineStore,
     profile: HardwareProfile,
     file: Path,
-    test: str,
-    measured: Sequence[Series],
+    tests: Mapping[str, Sequence[Series]],
 ) -> list[str]:
-    """Returns notes for the user. Measurements that the test no longer takes are retired."""
-    by_key = {entry_key(test, each.measurement.result.name): each for each in measured}
-    retired = store.load(profile, file).of_test(test).keys() - by_key.keys()
+    """Returns notes for the user. Measurements that a test no longer takes are retired."""
+    by_key = {
+        entry_key(test, each.measurement.result.name): each
+        for test, measured in tests.items()
+        for each in measured
+    }
+    before = store.load(profile, file)
+    retired = {key for test in tests for key in before.of_test(test)} - by_key.keys()
     updates = {key: functools.partial(updated_entry, each.launches) for key, each in by_key.items()}
     store.update(profile, file, {**dict.fromkeys(retired, retired_entry), **updates})
-    breakdowns = {
-        key: each.breakdown_to_store()
-        for key, each in by_key.items()
-        if not each.measurement.slowed_by
-    }
+    after = store.load(profile, file)
+    lines: dict[str, tuple[Breakdown, breakdown_store.Stamp] | None] = dict.fromkeys(retired)
+    for key, each in by_key.items():
+        if not each.measurement.slowed_by:
+            stamp = breakdown_store.stamp_of(after[key].of_profile, after[key].portable)
+            breakdown = each.breakdown_to_store()
+            lines[key] = (breakdown, stamp) if breakdown else None
     try:
-        path = store.path(profile.name, file)
-        breakdown_store.update(store.folder, path, dict.fromkeys(retired) | breakdowns)
+        breakdown_store.update(store.folder, store.path(profile.name, file), lines)
     except BaselineError as error:
         return [f"No breakdown was recorded: {error}"]
     return []

@@ -1,12 +1,27 @@
-"""`--recbench-require`: a green run must mean that something was compared."""
+"""`--recbench-require` and `missing`: a green run must mean that something was compared."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from pytest_recbench._judge.outcome import BenchmarkOutcome
+from pytest_recbench._core.text import count
+from pytest_recbench._judge.outcome import BenchmarkOutcome, matches
 
 _RATIO_HINT = " (a variant has one through max_ratio or min_qps_ratio)"
+
+
+def gate_missing(
+    missing: Sequence[BenchmarkOutcome], fails: bool, accept: Sequence[str]
+) -> tuple[list[BenchmarkOutcome], list[str]]:
+    """The outcomes with the accepted ones marked, and the problem that the others make."""
+    gated = [
+        replace(each, accepted_by=next((glob for glob in accept if matches(glob, each.id)), None))
+        for each in missing
+    ]
+    amount = sum(not each.is_accepted for each in gated) if fails else 0
+    subject = count(amount, "benchmark is", "benchmarks are")
+    return gated, [f"--recbench-fail-on=missing: {subject} missing"] if amount else []
 
 
 def unmet_requirements(outcomes: Sequence[BenchmarkOutcome], kinds: Sequence[str]) -> list[str]:

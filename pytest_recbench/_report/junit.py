@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from pytest_recbench._core.text import printable
 from pytest_recbench._judge.outcome import BenchmarkOutcome
 from pytest_recbench._report.failure import failure_message
+from pytest_recbench._report.overview import headline, reason_of
 
 
 def junit_properties(outcome: BenchmarkOutcome) -> list[tuple[str, Any]]:
@@ -24,6 +25,8 @@ def junit_properties(outcome: BenchmarkOutcome) -> list[tuple[str, Any]]:
 def render_junit(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
     """For `recbench report`, which has no pytest to write it."""
     suite = Element("testsuite", name="recbench")
+    summary = headline(outcomes, problems)
+    SubElement(SubElement(suite, "properties"), "property", name="recbench.headline", value=summary)
     for outcome in outcomes:
         file, _, test = printable(outcome.id).partition("::")
         case = SubElement(suite, "testcase", classname=file, name=test)
@@ -36,10 +39,10 @@ def render_junit(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) 
             SubElement(case, "failure", message=text.partition("\n")[0]).text = text
         elif not outcome.findings:
             tag = "failure" if outcome.status == "failed" else "skipped"
-            SubElement(case, tag, message=printable(outcome.reason or outcome.status))
+            SubElement(case, tag, message=printable(f"{outcome.status}: {reason_of(outcome)}"))
     for problem in problems:
         case = SubElement(suite, "testcase", classname="recbench", name="the run")
         SubElement(case, "failure", message=printable(problem))
-    for key, path in (("tests", "*"), ("failures", "*/failure"), ("skipped", "*/skipped")):
+    for key, path in (("tests", "testcase"), ("failures", "*/failure"), ("skipped", "*/skipped")):
         suite.set(key, str(len(suite.findall(path))))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(suite, "unicode")}\n'

@@ -6,10 +6,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_recbench._core.metrics import METRICS, RATIOS, VERDICTS
+from pytest_recbench._core.metrics import METRICS, MISSING, RATIOS, VERDICTS
 from pytest_recbench._core.text import count, interval, number, signed_percent
 from pytest_recbench._judge.checks import Check
-from pytest_recbench._judge.outcome import ACCEPTED, STATUSES, BenchmarkOutcome, Finding
+from pytest_recbench._judge.outcome import (
+    ACCEPTED,
+    NOT_GATED,
+    STATUSES,
+    XFAILED,
+    BenchmarkOutcome,
+    Finding,
+)
 from pytest_recbench._report import guessed_samples
 from pytest_recbench._report.failure import details, inconclusive_advice, next_steps
 
@@ -19,6 +26,7 @@ _FIGURES = ("qps", "latency_p50_ms", "memory_peak_mb")
 _SHORT_NAMES = {name: metric.short_name or name for name, metric in METRICS.items()}
 _QUIET = ("pass", "new", "changed")
 _NAMES_IN_A_NOTE = 3
+_WITH_ACCEPTED = "passed, with accepted changes"
 
 
 @dataclass(frozen=True)
@@ -125,7 +133,34 @@ def has_failed(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) ->
 
 
 def headline(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
-    """It says "passed" only where that is the whole truth."""
+    """It says "passed" alone only where that is the whole truth."""
+    unjudged = Counter(label for outcome in outcomes for label in _unjudged(outcome))
+    conclusion = _conclusion(outcomes, problems)
+    if conclusion == _WITH_ACCEPTED:
+        del unjudged[ACCEPTED]
+    listed = ", ".join(f"{unjudged[label]} {label}" for label in sorted(unjudged))
+    return conclusion + (f"; not judged: {listed}" if listed else "")
+
+
+def _unjudged(outcome: BenchmarkOutcome) -> Iterator[str]:
+    """A few words for each measurement that the gate did not cover, wholly or in part."""
+    if not outcome.findings and outcome.status != "failed":
+        yield outcome.status
+    for finding in outcome.findings:
+        judgement = finding.judgement
+        if finding.recorded or finding.failing:
+            continue
+        if outcome.status == XFAILED:
+            yield XFAILED
+        elif finding.status in ("new", "changed", "inconclusive", ACCEPTED, NOT_GATED):
+            yield finding.status
+        elif "latency_p50_ms" in judgement.result.metrics and not (
+            judgement.is_reference or any(check.kind == "timing" for check in judgement.checks)
+        ):
+            yield "with ungated timings"
+
+
+def _conclusion(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
     statuses = {finding.status for outcome in outcomes for finding in outcome.findings}
     if has_failed(outcomes, problems):
         return "failed"
@@ -133,8 +168,8 @@ def headline(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> s
         return "differences that do not fail"
     if "inconclusive" in statuses:
         return "inconclusive"
-    if ACCEPTED in statuses:
-        return "passed, with accepted changes"
+    if any(outcome.is_accepted for outcome in outcomes):
+        return _WITH_ACCEPTED
     if statuses & {"pass", "improved"}:
         return "passed"
     return "recorded" if "recorded" in statuses else "nothing was compared"
@@ -142,14 +177,22 @@ def headline(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> s
 
 def unmeasured_lines(outcomes: Sequence[BenchmarkOutcome]) -> list[str]:
     unmeasured = sorted((o for o in outcomes if not o.findings), key=lambda o: (o.status, o.id))
-    return [f"{each.status}: {each.id}: {each.reason or 'no figures'}" for each in unmeasured]
+    return [f"{each.status}: {each.id}: {reason_of(each)}" for each in unmeasured]
+
+
+def reason_of(outcome: BenchmarkOutcome) -> str:
+    accepted = f" (let through by --recbench-accept={outcome.accepted_by})"
+    return (outcome.reason or "no figures") + (accepted if outcome.accepted_by else "")
 
 
 def tally(outcomes: Sequence[BenchmarkOutcome]) -> str:
     statuses = Counter(finding.status for each in outcomes for finding in each.findings)
     unmeasured = Counter(outcome.status for outcome in outcomes if not outcome.findings)
     parts = [f"{statuses[status]} {status}" for status in STATUSES if statuses[status]]
-    parts += [f"{amount} {status} with no figures" for status, amount in sorted(unmeasured.items())]
+    parts += [
+        f"{amount} {status}" + ("" if status == MISSING else " with no figures")
+        for status, amount in sorted(unmeasured.items())
+    ]
     total = statuses.total() + unmeasured.total()
     return f"{count(total, 'benchmark')}: {', '.join(parts)}." if total else "No benchmark ran."
 
@@ -180,8 +223,19 @@ def closing_lines(outcomes: Sequence[BenchmarkOutcome]) -> Iterator[str]:
         yield "new: the base has nothing to compare it with."
     elif "new" in verdicts:
         yield f"new: there is nothing to compare with yet. To record it: {command}"
+    if any(outcome.status == MISSING and not outcome.is_accepted for outcome in outcomes):
+        yield f"missing: {_missing_advice(outcomes)}"
     if "improved" in verdicts and not base:
         yield f"improved: to hold on to the gain, record it: {command}"
+
+
+def _missing_advice(outcomes: Sequence[BenchmarkOutcome]) -> str:
+    if any(outcome.base for outcome in outcomes):
+        return "if that is intended, let it through with --recbench-accept=ID."
+    return (
+        "move the baselines of a renamed test with `recbench mv OLD NEW`, and remove those of a "
+        "deleted one with `recbench prune --remove`."
+    )
 
 
 def _notes_by_benchmark(

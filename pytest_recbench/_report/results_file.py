@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_recbench._baselines.baseline_format import decode_json
+from pytest_recbench._core.metrics import MISSING
 from pytest_recbench._core.serialize import from_plain, to_plain
 from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
+from pytest_recbench._report.overview import headline
 from pytest_recbench._report.results_layout import LAYOUT
 from pytest_recbench.errors import RecbenchError
 
@@ -38,11 +40,13 @@ def render_results(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]
     benchmarks = ",".join(f"\n    {{\n{entry}\n    }}" for entry in entries)
     not_measured = [
         {"id": each.id, "status": each.status, "reason": each.reason}
+        | ({"base": each.base, "accepted_by": each.accepted_by} if each.status == MISSING else {})
         for each in ordered
         if not each.findings
     ]
     return (
-        f'{{\n  "format": {FORMAT},\n  "benchmarks": [{benchmarks}\n  ],\n'
+        f'{{\n  "format": {FORMAT},\n  "headline": {_line(headline(outcomes, problems))},\n'
+        f'  "benchmarks": [{benchmarks}\n  ],\n'
         f'  "not_measured": {_line(not_measured)},\n  "problems": {_line(list(problems))}\n}}\n'
     )
 

@@ -5,9 +5,18 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from pytest_recbench._core.metrics import MISSING
 from pytest_recbench._core.text import printable
 from pytest_recbench._judge.outcome import BenchmarkOutcome
-from pytest_recbench._report.overview import HEADINGS, Row, closing_lines, rows_of, tally
+from pytest_recbench._report.overview import (
+    HEADINGS,
+    Row,
+    closing_lines,
+    headline,
+    rows_of,
+    tally,
+    unmeasured_lines,
+)
 
 Line = tuple[str, str | None]  # its text, and its colour
 
@@ -33,7 +42,10 @@ def summary_lines(
             for line in (row.label, *row.finding.explanation.lines, ""):
                 yield printable(line), None
     if outcomes:
-        for line in (tally(outcomes), *closing_lines(outcomes)):
+        yield f"recbench: {headline(outcomes, problems)}", "bold"
+        # pytest has shown the reasons of the others, or will with -rs.
+        missing = unmeasured_lines([each for each in outcomes if each.status == MISSING])
+        for line in (tally(outcomes), *missing, *closing_lines(outcomes)):
             yield printable(line), None
     for problem in problems:
         yield printable(f"FAILED: {problem}"), "red"

@@ -65,10 +65,8 @@ class Finalizer:
         }
         findings = [self._finding(name, series, breakdown_launch) for name in series]
         if self._records:
-            test, measured = self._history.test, list(series.values())
-            self._notes += recording.record(
-                self._store, self._profile, self._item.path, test, measured
-            )
+            tests = {self._history.test: list(series.values())}
+            self._notes += recording.record(self._store, self._profile, self._item.path, tests)
         elif settings.update:
             self._notes.append("A benchmark that breaks a fixed limit is not recorded.")
         if settings.smoke:

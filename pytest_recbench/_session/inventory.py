@@ -18,6 +18,7 @@ class Collected:
     benchmarks: Mapping[str, list[str]]  # of each file that was collected whole
     skipped: list[str]  # files and folders
     failed: list[str]
+    is_narrowed: bool  # by `--lf`, which hides tests and files from the collection
 
     def trouble(self, file: Path) -> str | None:
         """Whether the file, a part of it or a folder above it `fails` or `skips`."""
@@ -27,17 +28,31 @@ class Collected:
         return None
 
 
+@dataclass(frozen=True)
+class BaseInventory:
+    """The base's side of it. Each file has the path that it would have in the work tree."""
+
+    label: str
+    benchmarks: Mapping[str, list[str]]
+    renamed: Mapping[str, str]
+    failure: str | None = None  # for which they are not known
+
+
+BASE_INVENTORY = pytest.StashKey[BaseInventory]()
+
+
 class Inventory:
     """A plugin that watches the collection."""
 
     def __init__(self) -> None:
-        self._has_ended = False
+        self._has_ended = self._is_narrowed = False
         self._items: list[pytest.Item] = []
         self._reports: dict[int, tuple[pytest.Collector, pytest.CollectReport]] = {}
         self._whole_files: list[Path] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self) -> Generator[None, object, object]:
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._is_narrowed = bool(session.config.getoption("lf", False))
         # The exit status cannot tell: `pytest.exit` chooses its own.
         result = yield
         self._has_ended = True
@@ -54,8 +69,7 @@ class Inventory:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         # pytest reports no success for a file of which only some tests were asked for.
         collector, _ = self._reports.get(id(report), (None, None))
-        is_filtered = collector and collector.config.getoption("lf", False)
-        if isinstance(collector, pytest.File) and report.passed and not is_filtered:
+        if isinstance(collector, pytest.File) and report.passed and not self._is_narrowed:
             self._whole_files.append(collector.path)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -74,4 +88,5 @@ class Inventory:
             benchmarks,
             [str(collector.path) for collector, report in reports if report.skipped],
             [str(collector.path) for collector, report in reports if report.failed],
+            self._is_narrowed,
         )

@@ -12,13 +12,32 @@ from pytest_recbench._baselines.baseline_format import entry_key
 from pytest_recbench._baselines.store import BaselinePair
 from pytest_recbench._core.markers import Spec
 from pytest_recbench._core.options import SETTINGS
+from pytest_recbench._core.selection import selected_paths
 from pytest_recbench._judge.explanation import Reference
 from pytest_recbench._judge.findings import Counterpart
 from pytest_recbench._judge.verdicts import Judgement, as_baseline
 from pytest_recbench._launch.launcher import Request, ShowProgress
 from pytest_recbench._launch.rank_group import Launch
+from pytest_recbench._session.inventory import BASE_INVENTORY, BaseInventory
 from pytest_recbench._session.launch_history import LaunchesByName, add_by_name, tracer_notes
+from pytest_recbench._session.progress import ProgressLine
 from pytest_recbench.errors import RecbenchError
+
+
+def take_inventory(config: pytest.Config, base: BaseProcess) -> None:
+    """Notes which benchmarks the base has, for `missing`. Of xdist's workers, one does it."""
+    worker = getattr(config, "workerinput", {}).get("workerid", "gw0")
+    if not (
+        config.stash[SETTINGS].looks_for_missing and selected_paths(config) and worker == "gw0"
+    ):
+        return
+    try:
+        benchmarks = base.benchmarks(ProgressLine(config, "the base's benchmarks").show)
+    except (RecbenchError, BaseFails) as failure:
+        config.stash[BASE_INVENTORY] = BaseInventory(base.label, {}, {}, str(failure))
+    else:
+        renamed = {str(old): str(new) for new, old in base.earlier_paths.items()}
+        config.stash[BASE_INVENTORY] = BaseInventory(base.label, benchmarks, renamed)
 
 
 class LiveBase:

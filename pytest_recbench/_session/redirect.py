@@ -22,6 +22,7 @@ from pytest_recbench._launch.local import LocalStarter
 from pytest_recbench._launch.machine import this_machine
 from pytest_recbench._rank.entry import RankEntry
 from pytest_recbench._rank.protocol import cause_of
+from pytest_recbench._session.live_base import take_inventory
 from pytest_recbench._session.replay import Replay
 from pytest_recbench._session.reporter import REPORT_ATTRIBUTE
 from pytest_recbench._session.run_test import DistributedRunner
@@ -50,6 +51,8 @@ def redirecting(
         runner = DistributedRunner(config, specs, Launcher(starter), base)
         config.pluginmanager.register(Redirector(specs, runner.conclude), "recbench-redirector")
         yield
+        if base:
+            take_inventory(config, base)
 
 
 def local_starter(

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_recbench._core.metrics import MISSING
 from pytest_recbench._core.options import SETTINGS
+from pytest_recbench._core.serialize import from_plain, to_plain
+from pytest_recbench._session.inventory import BASE_INVENTORY, BaseInventory, Collected, Inventory
 
 if TYPE_CHECKING:
     from pytest_recbench._core.pytest_internals import TerminalReporter
@@ -16,6 +21,7 @@ if TYPE_CHECKING:
 REPORT_ATTRIBUTE = "recbench_outcome"
 JOB_FOLLOWER = pytest.StashKey[bool]()
 
+_WORKER_OUTPUT = "recbench_inventories"
 _ORDERLY_ENDS = (
     pytest.ExitCode.OK,
     pytest.ExitCode.TESTS_FAILED,
@@ -23,12 +29,42 @@ _ORDERLY_ENDS = (
 )
 
 
+@dataclass(frozen=True)
+class _Inventories:
+    ours: Collected | None
+    base: BaseInventory | None
+
+
+def _inventories(config: pytest.Config, inventory: Inventory) -> _Inventories:
+    settings = config.stash[SETTINGS]
+    has_another_side = settings.has_base or settings.baselines.is_dir()
+    if not (has_another_side and settings.looks_for_missing) or config.option.collectonly:
+        return _Inventories(None, None)
+    return _Inventories(inventory.collected(), config.stash.get(BASE_INVENTORY, None))
+
+
+class WorkerReporter:
+    """Under xdist only the workers collect, so they tell the controller what there was."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus in _ORDERLY_ENDS:
+            found = json.dumps(to_plain(_inventories(session.config, self._inventory)))
+            vars(session.config)["workeroutput"][_WORKER_OUTPUT] = found
+
+
 class Reporter:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, inventory: Inventory) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
+        self._inventory = inventory
+        self._from_workers: _Inventories | None = None
         self._outcomes: dict[tuple[str, object], BenchmarkOutcome] = {}
+        self._missing: list[BenchmarkOutcome] = []
         self._problems: list[str] = []
+        self._remarks: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if text := getattr(report, REPORT_ATTRIBUTE, None):
@@ -39,35 +75,73 @@ class Reporter:
             worker = getattr(report, "node", None) if runs_everywhere else None
             self._outcomes[report.nodeid, worker] = BenchmarkOutcome.from_json(text)
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        settings = self._settings
-        if self._config.option.collectonly or not (settings.require or settings.reports):
-            return
-        from pytest_recbench._judge.requirements import unmet_requirements
-        from pytest_recbench._report.formats import write_reports
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        text = getattr(node, "workeroutput", {}).get(_WORKER_OUTPUT)
+        if text and not (self._from_workers and self._from_workers.base):
+            self._from_workers = from_plain(_Inventories, json.loads(text))
 
-        outcomes = list(self._outcomes.values())
-        self._problems = unmet_requirements(outcomes, settings.require)
-        if JOB_FOLLOWER not in self._config.stash:
+    # Before pytest writes its JUnit file, which lists the missing benchmarks too.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        settings, is_follower = self._settings, JOB_FOLLOWER in self._config.stash
+        if self._config.option.collectonly:
+            return
+        has_stopped = session.exitstatus not in _ORDERLY_ENDS
+        if not (has_stopped or is_follower):
+            self._find_missing()
+        if settings.require:
+            from pytest_recbench._judge.requirements import unmet_requirements
+
+            self._problems += unmet_requirements(list(self._outcomes.values()), settings.require)
+        if settings.reports and not is_follower:
+            from pytest_recbench._report.formats import write_reports
+
             # Or the report of a run that was cut short would look like that of a good one.
             cut_short = ["pytest stopped early, with an error or an interruption: see its output"]
-            has_stopped = session.exitstatus not in _ORDERLY_ENDS
             problems = self._problems + cut_short if has_stopped else self._problems
-            self._problems += write_reports(settings.reports, outcomes, problems)
-        if self._problems and session.exitstatus in _ORDERLY_ENDS:
+            self._problems += write_reports(settings.reports, self._all_outcomes, problems)
+        if self._problems and not has_stopped:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if not (self._outcomes or self._problems) or JOB_FOLLOWER in self._config.stash:
+        outcomes = self._all_outcomes
+        if not (outcomes or self._problems or self._remarks) or JOB_FOLLOWER in self._config.stash:
             return
         from pytest_recbench._report.terminal import summary_lines
 
-        outcomes, width = (
-            list(self._outcomes.values()),
-            self._config.get_terminal_writer().fullwidth,
-        )
+        width = self._config.get_terminal_writer().fullwidth
         terminalreporter.write_sep("=", "recbench")
         for line, colour in summary_lines(outcomes, self._problems, width, self._settings.explain):
             terminalreporter.write_line(line, **({colour: True} if colour else {}))
-        if self._settings.accept and not any(f.accepted_by for o in outcomes for f in o.findings):
+        for remark in self._remarks:
+            terminalreporter.write_line(remark)
+        if self._settings.accept and not any(outcome.is_accepted for outcome in outcomes):
             terminalreporter.write_line("--recbench-accept matched no benchmark that needed it.")
+
+    @property
+    def _all_outcomes(self) -> list[BenchmarkOutcome]:
+        return [*self._outcomes.values(), *self._missing]
+
+    def _find_missing(self) -> None:
+        settings = self._settings
+        found = self._from_workers or _inventories(self._config, self._inventory)
+        if found.ours is None:
+            return
+        from pytest_recbench._core.pytest_internals import report_without_running
+        from pytest_recbench._judge.requirements import gate_missing
+        from pytest_recbench._session.missing import MissingFinder
+
+        finder = MissingFinder(self._config, found.ours, list(self._outcomes.values()))
+        fails = MISSING in settings.fail_on and not settings.update
+        missing = [] if settings.has_base else finder.from_baselines()
+        if found.base and found.base.failure:
+            text = f"Which benchmarks are missing is not known: {found.base.failure}"
+            (self._problems if fails else self._remarks).append(text)
+        elif found.base:
+            missing = finder.from_base(found.base)
+        self._missing, problems = gate_missing(missing, fails, settings.accept)
+        self._problems += problems
+        for each in self._missing:
+            has_failed = fails and not each.is_accepted
+            report_without_running(self._config, each.id, MISSING, str(each.reason), has_failed)

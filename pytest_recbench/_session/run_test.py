@@ -9,7 +9,7 @@ import pytest
 
 from pytest_recbench._against.base import BaseProcess
 from pytest_recbench._baselines.baseline_format import BaselineFile
-from pytest_recbench._baselines.store import BaselinePair, BaselineStore
+from pytest_recbench._baselines.store import BaselinePair
 from pytest_recbench._core.markers import Spec, name_in_file
 from pytest_recbench._core.options import SETTINGS
 from pytest_recbench._ipc.messages import Conclusion, Ending
@@ -28,6 +28,7 @@ from pytest_recbench._session.finalize import Finalizer
 from pytest_recbench._session.launch_history import LaunchHistory
 from pytest_recbench._session.live_base import LiveBase
 from pytest_recbench._session.progress import ProgressLine
+from pytest_recbench._session.renames import follow_rename, open_store
 from pytest_recbench._session.stored_baselines import StoredBaselines
 from pytest_recbench.errors import RecbenchError
 
@@ -55,7 +56,7 @@ class DistributedRunner:
         self._numbers = {item: number for number, item in enumerate(specs)}
         self._launcher = launcher
         self._base = base
-        self._store = BaselineStore(self._settings.baselines, config.rootpath)
+        self._store = open_store(config)
 
     def conclude(self, item: pytest.Item, plugin_timeout: float | None) -> Conclusion:
         run = ending = outcome = None
@@ -130,6 +131,7 @@ class DistributedRunner:
         profile = placement.profile
         baselines = BaselinePair(profile.device, BaselineFile(), BaselineFile())
         if not settings.smoke:
+            run.notes += follow_rename(self._store, run.item.path, moves=settings.update)
             baselines = self._store.load(profile, run.item.path)
         min_steps = rules.steps_needed(baselines.of_test(test).values())
         run.request = replace(run.request, options=LaunchOptions(min_steps))
