@@ -10,6 +10,7 @@ import pytest
 
 from pytest_recbench._core import markers
 from pytest_recbench._core.options import CHILD_PYTEST, SETTINGS, add_options, read_settings
+from pytest_recbench._core.rootdir import check_rootdir
 from pytest_recbench._measure import adapters
 from pytest_recbench._report import exports
 from pytest_recbench._session.fixtures import multi_gpu, recbench, sharded_module, vbkjt_batch
@@ -38,11 +39,14 @@ def pytest_configure(config: pytest.Config) -> None:
     markers.register_markers(config)
     adapters.register("torchrec", _torchrec_adapter)
     config.stash[SETTINGS] = settings = read_settings(config, exports.names())
-    if settings.has_base and not config.pluginmanager.has_plugin(CHILD_PYTEST):
+    is_worker = hasattr(config, "workerinput")
+    is_child = config.pluginmanager.has_plugin(CHILD_PYTEST)
+    if not (is_worker or is_child):
+        check_rootdir(config)
+    if settings.has_base and not is_child:
         _find_base(config, settings.against)
     inventory = Inventory()
     config.pluginmanager.register(inventory, "recbench-inventory")
-    is_worker = hasattr(config, "workerinput")
     reporter = WorkerReporter(inventory) if is_worker else Reporter(config, inventory)
     config.pluginmanager.register(reporter, "recbench-reporter")
 

@@ -3,23 +3,108 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from pytest_recbench._aggregate.launches import Series
 from pytest_recbench._baselines.baseline_format import BaselineFile, parse, render
 from pytest_recbench._baselines.entries import updated_entry
-from pytest_recbench._baselines.store import BaselineStore
+from pytest_recbench._baselines.store import BaselinePair, BaselineStore
+from pytest_recbench._core.hardware_profile import HardwareProfile
+from pytest_recbench._core.metrics import MISSING
 from pytest_recbench._core.options import DEVICES
 from pytest_recbench._core.text import count, printable
 from pytest_recbench._judge import recording
 from pytest_recbench._judge.outcome import BenchmarkOutcome, matches
 from pytest_recbench._report.results_file import read_results
+from pytest_recbench._session.renames import follow_rename, open_store
 from pytest_recbench.errors import RecbenchError
 
 _ENOUGH_LAUNCHES = 3
 
 
+class _Target(NamedTuple):
+    """Each is read once and written once, however many tests it has."""
+
+    store: BaselineStore
+    profile: HardwareProfile
+    file: Path
+
+
+class _Planner:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._store = functools.cache(open_store)
+        self._stored: dict[_Target, BaselinePair] = {}
+
+    def plan(self, outcome: BenchmarkOutcome) -> _Target | str:
+        """Where the test is stored, or the reason to leave its baseline alone."""
+        if outcome.is_smoke:
+            return "it ran with --recbench-smoke"
+        if outcome.profile is None:
+            return "it is missing" if outcome.status == MISSING else f"it {outcome.status}"
+        if obstacle := recording.obstacle(finding.judgement for finding in outcome.findings):
+            return obstacle
+        _check_storable(outcome)
+        target = self._target(outcome, outcome.profile)
+        if target not in self._stored:
+            self._stored[target] = target.store.load(target.profile, target.file)
+        stored = self._stored[target].of_test(outcome.stored_as).values()
+        recorded = [
+            m.launches or 0 for b in stored if b.of_profile for m in b.of_profile.metrics.values()
+        ]
+        # To pass against a base says nothing about the baseline.
+        has_passed = not outcome.had_live_base and all(f.status == "pass" for f in outcome.findings)
+        launches = outcome.findings[0].judgement.launches
+        if has_passed and not self._options.all and max(recorded, default=0) > launches:
+            return "it passed, and its baseline rests on more launches (--all replaces it)"
+        return target
+
+    def _target(self, outcome: BenchmarkOutcome, profile: HardwareProfile) -> _Target:
+        here, given = Path.cwd(), self._options.baselines
+        root = next((f for f in (here, *here.parents) if (f / outcome.file).is_file()), None)
+        if root is None and given is None:
+            raise RecbenchError(
+                f"{outcome.file} is not here. Run this in the project's rootdir, "
+                "or give --baselines."
+            )
+        if given is None and _leaves(outcome.baselines):
+            raise RecbenchError(f"that run kept baselines in {outcome.baselines}: give --baselines")
+        root = root or here
+        store = self._store(given or root / outcome.baselines, root)
+        return _Target(store, profile, root / outcome.file)
+
+
 def run(options: argparse.Namespace) -> int:
+    planner = _Planner(options)
+    # All that can be refused is refused before the first write.
+    plans = [(outcome, planner.plan(outcome)) for outcome in _chosen(options)]
+    by_target: dict[_Target, dict[str, list[Series]]] = {}
+    for outcome, plan in plans:
+        if isinstance(plan, _Target):
+            by_target.setdefault(plan, {})[outcome.stored_as] = _storable_series(outcome)
+    notes = []
+    for (store, profile, file), tests in by_target.items():
+        notes += follow_rename(store, file, moves=True)
+        notes += recording.record(store, profile, file, tests)
+    accepted = [outcome for outcome, plan in plans if isinstance(plan, _Target)]
+    for outcome, plan in plans:
+        lines = [f"left      {outcome.id}: {plan}"]
+        if isinstance(plan, _Target):
+            measured = by_target[plan][outcome.stored_as]
+            advice = (note for each in measured for note in recording.advice(each.launches))
+            lines = [f"accepted  {outcome.id}", *dict.fromkeys(advice)]
+        print(*map(printable, lines), sep="\n")
+    folders = " and ".join(sorted({str(target.store.folder) for target in by_target}))
+    total = f"{count(len(accepted), 'test')} accepted." + (f" Commit {folders}." if folders else "")
+    print(*map(printable, [*dict.fromkeys(notes), total, *_caveats(accepted)]), sep="\n")
+    return 0
+
+
+def _chosen(options: argparse.Namespace) -> list[BenchmarkOutcome]:
     outcomes = read_results(options.results)[0]
     for glob in options.globs:
         if not any(matches(glob, outcome.id) for outcome in outcomes):
@@ -27,63 +112,31 @@ def run(options: argparse.Namespace) -> int:
     chosen = [o for o in outcomes if any(matches(glob, o.id) for glob in options.globs or ["*"])]
     if not any(outcome.findings for outcome in chosen):
         raise RecbenchError(f"{options.results} has no figures to accept")
-    # All that can be refused is refused before the first write.
-    plans = [(outcome, *_plan(outcome, options)) for outcome in chosen]
-    accepted = []
-    for outcome, target, obstacle in plans:
-        print(
-            printable(
-                f"left      {outcome.id}: {obstacle}" if obstacle else f"accepted  {outcome.id}"
-            )
+    return chosen
+
+
+def _storable_series(outcome: BenchmarkOutcome) -> list[Series]:
+    """Steps that took turns with a base's have other times than a plain run will meet."""
+    series = [finding.series for finding in outcome.findings]
+    if not outcome.had_live_base:
+        return series
+    return [replace(s, measurement=replace(s.measurement, slowed_by="a base")) for s in series]
+
+
+def _caveats(accepted: list[BenchmarkOutcome]) -> list[str]:
+    plain = [outcome for outcome in accepted if not outcome.had_live_base]
+    lines = []
+    if against := len(accepted) - len(plain):
+        lines.append(
+            f"{against} of them ran against a base, so only their exact metrics were stored. "
+            "For their timings, accept a run without a base."
         )
-        if target and outcome.profile and not obstacle:
-            series = [finding.series for finding in outcome.findings]
-            notes = recording.record(
-                target[0], outcome.profile, target[1], {outcome.stored_as: series}
-            )
-            notes += [note for each in series for note in recording.advice(each.launches)]
-            for note in dict.fromkeys(notes):
-                print(printable(note))
-            accepted.append((target[0].folder, len(series[0].by_launch)))
-    folders = " and ".join(sorted({str(folder) for folder, _ in accepted}))
-    print(f"{count(len(accepted), 'test')} accepted." + (f" Commit {folders}." if accepted else ""))
-    if thin := sum(launches < _ENOUGH_LAUNCHES for _, launches in accepted):
-        print(
+    if thin := sum(len(o.findings[0].series.by_launch) < _ENOUGH_LAUNCHES for o in plain):
+        lines.append(
             f"{thin} of them had under {_ENOUGH_LAUNCHES} launches, too few to know the noise of "
             "their timings. Let CI run with --recbench-min-launches=5."
         )
-    return 0
-
-
-def _plan(
-    outcome: BenchmarkOutcome, options: argparse.Namespace
-) -> tuple[tuple[BaselineStore, Path] | None, str | None]:
-    """The store and the test's file, and any reason to leave its baseline alone."""
-    if outcome.profile is None or outcome.is_smoke:
-        return None, "it ran with --recbench-smoke" if outcome.is_smoke else f"it {outcome.status}"
-    if obstacle := recording.obstacle(finding.judgement for finding in outcome.findings):
-        return None, obstacle
-    _check_storable(outcome)
-    here = Path.cwd()
-    root = next((f for f in (here, *here.parents) if (f / outcome.file).is_file()), None)
-    if root is None and options.baselines is None:
-        raise RecbenchError(
-            f"{outcome.file} is not here. Run this in the project's rootdir, or give --baselines."
-        )
-    if options.baselines is None and _leaves(outcome.baselines):
-        raise RecbenchError(f"that run kept baselines in {outcome.baselines}: give --baselines")
-    root = root or here
-    store = BaselineStore(options.baselines or root / outcome.baselines, root)
-    file = root / outcome.file
-    stored = store.load(outcome.profile, file).of_test(outcome.stored_as).values()
-    recorded = [
-        m.launches or 0 for b in stored if b.of_profile for m in b.of_profile.metrics.values()
-    ]
-    has_passed = all(f.status == "pass" for f in outcome.findings)
-    launches = outcome.findings[0].judgement.launches
-    if has_passed and not options.all and max(recorded, default=0) > launches:
-        return None, "it passed, and its baseline rests on more launches (--all replaces it)"
-    return (store, file), None
+    return lines
 
 
 def _leaves(folder: str) -> bool:

@@ -12,7 +12,7 @@ from pytest_recbench._core.metrics import KINDS, MISSING
 from pytest_recbench._core.options import FAILABLE, list_of, read_tolerance
 from pytest_recbench._judge.explanation import Reference
 from pytest_recbench._judge.findings import Counterpart, finding_of
-from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
+from pytest_recbench._judge.outcome import XFAILED, BenchmarkOutcome, Finding
 from pytest_recbench._judge.requirements import gate_missing, unmet_requirements
 from pytest_recbench._judge.rules import Rules
 from pytest_recbench._judge.verdicts import as_baseline, marked_changed
@@ -40,7 +40,8 @@ def run(options: argparse.Namespace) -> int:
     for outcome in (each for each in after if each.status != MISSING):
         outcome = _judged(outcome, before.pop(outcome.id, None), rules, options.before.name)
         findings = [each.gated(outcome.id, fail_on, options.accept) for each in outcome.findings]
-        outcomes.append(replace(outcome, findings=findings))
+        outcome = replace(outcome, findings=findings)
+        outcomes.append(outcome.xfailed() if outcome.status == XFAILED else outcome)
     reason = f"it is not in {options.after.name}"
     gone = [
         BenchmarkOutcome(test, MISSING, base=options.before.name, reason=reason)
@@ -70,6 +71,9 @@ def _judged(
         same_hardware = old.profile.name == outcome.profile.name
         if not same_hardware:
             notes.append(f"{label} is from {old.profile.name}, so timings cannot be compared.")
+        elif old.had_live_base != outcome.had_live_base:
+            same_hardware = False
+            notes.append("Only one of the two runs had a base, so timings cannot be compared.")
         if old.profile.family == outcome.profile.family:
             olds = {finding.judgement.result.name: finding for finding in old.findings}
     findings = [
@@ -80,7 +84,8 @@ def _judged(
     ]
     gone = [f"{finding.label(outcome.id)} is no longer measured" for finding in olds.values()]
     findings[0] = replace(findings[0], judgement=marked_changed(findings[0].judgement, gone))
-    return replace(outcome, findings=findings, notes=notes, base=label, own_update_command=None)
+    outcome = replace(outcome, in_turns=outcome.had_live_base, own_update_command=None)
+    return replace(outcome, findings=findings, notes=notes, base=label)
 
 
 def _finding(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from pytest_recbench._cli.output import tolerating_a_closed_pipe
 from pytest_recbench._core.text import printable
 from pytest_recbench._report import exports
 from pytest_recbench.errors import RecbenchError
@@ -21,8 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     options.pytest_args = [word for word in extra if word != "--"]
     try:
-        return int(importlib.import_module(f"pytest_recbench._cli.{options.command}").run(options))
-    except RecbenchError as error:
+        with tolerating_a_closed_pipe():
+            command = importlib.import_module(f"pytest_recbench._cli.{options.command}")
+            return int(command.run(options))
+    except (RecbenchError, OSError) as error:
         for line in f"recbench {options.command}: {error}".split("\n"):
             print(printable(line), file=sys.stderr)
         return 2

@@ -23,10 +23,11 @@ def machine_lock(name: str) -> BaseFileLock:
     common = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     folder = Path(os.environ.get("RECBENCH_LOCK_DIR") or Path(common, "pytest-recbench-locks"))
     try:
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir(parents=True)
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
             # No sticky bit: with it, Linux refuses to open another user's lock file.
-            folder.chmod(0o777)
+            with contextlib.suppress(PermissionError):  # another user has just made it
+                folder.chmod(0o777)
     except OSError as error:
         raise RecbenchError(
             f"cannot make the folder for locks: {error}. Set RECBENCH_LOCK_DIR to a writable one."
@@ -56,19 +57,20 @@ def read_limited(path: Path, most_mb: int) -> bytes:
 
 def write_report(path: Path, text: str) -> None:
     if path.exists() and not path.is_file():
-        path.write_text(text, "utf-8", "backslashreplace")  # a pipe or a device is not replaced
+        with contextlib.suppress(BrokenPipeError):  # its reader has seen enough
+            path.write_text(text, "utf-8", "backslashreplace")  # a pipe or a device is not replaced
         return
-    with write_lock(path):
-        write_atomically(path, text)
+    # With a draft of its own it needs no lock, and can report that locks do not work.
+    write_atomically(path, text, f".{os.getpid()}.tmp")
 
 
-def write_atomically(path: Path, text: str) -> bytes:
+def write_atomically(path: Path, text: str, draft_suffix: str = ".tmp") -> bytes:
     """Replace the file whole or not at all, and return its bytes. Hold its `write_lock`."""
     content = text.encode("utf-8", "backslashreplace")
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     # One fixed name: the next write takes over whatever a killed one left.
-    draft = path.with_name(f".{path.name}.tmp")
+    draft = path.with_name(f".{path.name}{draft_suffix}")
     try:
         with draft.open("wb") as file:
             file.write(content)

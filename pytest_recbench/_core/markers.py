@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +22,9 @@ WORLD_SIZE_PARAMETER = "_recbench_world_size"
 
 _MAX_WORLD_SIZES = 1_000
 _MAX_THREADS = 4_096
+
+_REPR = reprlib.Repr()  # it cuts long values short, and survives a `__repr__` that raises
+_REPR.maxother = 200
 
 _LIMITS: dict[str, tuple[str, Literal["min", "max"]]] = {
     "min_qps": ("qps", "min"),
@@ -154,6 +159,22 @@ def spec_of(item: pytest.Item) -> Spec | None:
 
 def lists_world_sizes(item: pytest.Item) -> bool:
     return hasattr(item, "callspec") and WORLD_SIZE_PARAMETER in item.callspec.params
+
+
+def parameters_of(item: pytest.Item) -> dict[str, Any]:
+    """As values that JSON holds, and that are the same in the next run."""
+
+    def plain(value: object) -> object:
+        is_number = type(value) in (int, float) and abs(value) < 1e300  # type: ignore[arg-type]
+        if is_number or value is None or type(value) in (str, bool):
+            return value
+        text = getattr(value, "__name__", None)
+        return text if isinstance(text, str) else re.sub(r" at 0x\w+", "", _REPR.repr(value))
+
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    return {
+        name.replace(WORLD_SIZE_PARAMETER, "world_size"): plain(v) for name, v in params.items()
+    }
 
 
 def name_in_file(item: pytest.Item) -> str:

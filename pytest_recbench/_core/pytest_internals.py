@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import _pytest.config.findpaths
 import _pytest.runner
 import _pytest.terminal
 import pytest
@@ -63,6 +65,15 @@ def temp_path_factory(config: pytest.Config) -> pytest.TempPathFactory:
 
 def set_temp_folder(config: pytest.Config, folder: Path) -> None:
     temp_path_factory(config)._basetemp = folder
+
+
+def rootdir_for(config: pytest.Config, paths: Sequence[str]) -> Path:
+    """The rootdir that pytest chooses for these arguments alone."""
+    choose = _pytest.config.findpaths.determine_setup
+    # Its other parameters differ between versions, and None stands for "not given" in all.
+    arguments: dict[str, Any] = dict.fromkeys(inspect.signature(choose).parameters)
+    arguments.update(args=paths, invocation_dir=config.invocation_params.dir)
+    return choose(**arguments)[0]
 
 
 def report_without_running(

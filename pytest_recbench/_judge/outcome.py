@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pytest_recbench._aggregate.launches import Series
 from pytest_recbench._baselines.store import Baseline
@@ -110,7 +111,7 @@ class Finding:
 @dataclass(frozen=True)
 class BenchmarkOutcome:
     id: str
-    status: str  # measured, missing, skipped, or failed before it had figures
+    status: str  # measured, missing, skipped, xfailed, or failed for another cause than its figures
     file: str = ""  # relative to the rootdir
     profile: HardwareProfile | None = None
     start: str | None = None
@@ -124,10 +125,22 @@ class BenchmarkOutcome:
     is_smoke: bool = False
     reason: str | None = None  # for which there are no figures
     accepted_by: str | None = None  # the pattern of --recbench-accept that lets it be missing
+    params: Mapping[str, Any] = field(default_factory=dict)  # the test's, as JSON's single values
+    in_turns: bool = False  # kept by `recbench compare`, which gives it another `base`
+
+    @property
+    def had_live_base(self) -> bool:
+        """Whether pytest ran it against a base. Only pytest writes an update command."""
+        return self.in_turns or bool(self.base and self.own_update_command)
 
     @property
     def is_accepted(self) -> bool:
         return bool(self.accepted_by) or any(each.accepted_by for each in self.findings)
+
+    def xfailed(self) -> BenchmarkOutcome:
+        """The test's xfail mark has excused its failure."""
+        findings = [each.gated(self.id, (), ()) for each in self.findings]
+        return replace(self, status=XFAILED, findings=findings, reason="its xfail mark excuses it")
 
     def to_json(self) -> str:
         return json.dumps(to_plain(self))

@@ -10,7 +10,7 @@ from pytest_recbench._aggregate.launches import by_metric, stack_launches
 from pytest_recbench._baselines.baseline_format import Entry, Stored
 from pytest_recbench._baselines.entries import plan_summary, typed_only, updated_entry
 from pytest_recbench._baselines.store import Baseline
-from pytest_recbench._core.metrics import RATIOS, VERDICTS, Limit, Metric, Verdict
+from pytest_recbench._core.metrics import KINDS, RATIOS, VERDICTS, Limit, Metric, Verdict
 from pytest_recbench._judge import checks, machine_state
 from pytest_recbench._judge.checks import Check
 from pytest_recbench._judge.launch_figures import LaunchFigures
@@ -79,6 +79,9 @@ def judge(
         figures = all_figures.get(metric.name)
         if limits and not figures:
             raise RecbenchError(_unmeasurable(limits[0], metric, result))
+        if change := _redefinition(metric, baseline):
+            found.append(Check(metric.name, "exact", "baseline", "changed"))
+            changes.append(change)
         if metric.kind == "timing" and not gate_timings:
             continue
         if not figures:
@@ -95,6 +98,8 @@ def judge(
             machine_state.machine_effect(metric, each, entry)._replace(drift=1.0) for each in having
         ]
         found += [checks.against_limit(replace(launched, effects=load), each) for each in limits]
+        if change:
+            continue
         check, reasons = _comparison(launched, launches, entry, rules, base)
         found += filter(None, [check])
         changes += reasons
@@ -190,6 +195,22 @@ def _unmeasurable(limit: Limit, metric: Metric, result: BenchmarkResult) -> str:
     else:
         reason = "this benchmark does not measure it"
     return f"{limit.source} cannot be checked, because there is no {metric.name}: {reason}."
+
+
+def _redefinition(metric: Metric, baseline: Baseline) -> str | None:
+    """How `recbench.record` now describes a metric otherwise than when it was stored."""
+    earlier = [
+        (kind, stored.better)
+        for kind, entry in zip(KINDS, (baseline.portable, baseline.of_profile), strict=True)
+        if entry and (stored := entry.metrics.get(metric.name))
+        if stored.better and stored.value is not None
+    ]
+    if not earlier or (metric.kind, metric.better) in earlier:
+        return None
+    return (
+        f"{metric.name} had kind={earlier[0][0]!r} and better={earlier[0][1]!r}, "
+        f"and now has kind={metric.kind!r} and better={metric.better!r}"
+    )
 
 
 def _changes(metric: Metric, stored: Stored, entry: Entry, now: Measurement) -> list[str]:

@@ -19,7 +19,8 @@ def junit_properties(outcome: BenchmarkOutcome) -> list[tuple[str, Any]]:
         prefix = "recbench" if result.name is None else f"recbench[{result.name}]"
         properties.append((f"{prefix}.verdict", finding.status))
         properties += [(f"{prefix}.{name}", figure) for name, figure in result.metrics.items()]
-    return properties
+    # pytest writes a property's name as it is, and XML has no place for some characters.
+    return [(printable(name), value) for name, value in properties]
 
 
 def render_junit(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
@@ -33,11 +34,11 @@ def render_junit(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) 
         if properties := junit_properties(outcome):
             listed = SubElement(case, "properties")
             for name, value in properties:
-                SubElement(listed, "property", name=printable(name), value=str(value))
+                SubElement(listed, "property", name=name, value=str(value))
         if any(finding.failing for finding in outcome.findings):
             text = failure_message(outcome)
             SubElement(case, "failure", message=text.partition("\n")[0]).text = text
-        elif not outcome.findings:
+        elif outcome.status != "measured":
             tag = "failure" if outcome.status == "failed" else "skipped"
             SubElement(case, tag, message=printable(f"{outcome.status}: {reason_of(outcome)}"))
     for problem in problems:

@@ -176,7 +176,9 @@ def _conclusion(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -
 
 
 def unmeasured_lines(outcomes: Sequence[BenchmarkOutcome]) -> list[str]:
-    unmeasured = sorted((o for o in outcomes if not o.findings), key=lambda o: (o.status, o.id))
+    unmeasured = sorted(
+        (o for o in outcomes if o.reason or not o.findings), key=lambda o: (o.status, o.id)
+    )
     return [f"{each.status}: {each.id}: {reason_of(each)}" for each in unmeasured]
 
 

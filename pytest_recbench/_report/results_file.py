@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_recbench._baselines.baseline_format import decode_json
+from pytest_recbench._core.files import read_limited
 from pytest_recbench._core.metrics import MISSING
 from pytest_recbench._core.serialize import from_plain, to_plain
 from pytest_recbench._judge.outcome import BenchmarkOutcome, Finding
@@ -20,6 +21,8 @@ from pytest_recbench._report.results_layout import LAYOUT
 from pytest_recbench.errors import RecbenchError
 
 FORMAT = 1
+
+_MAX_MB = 256  # reading a file takes many times its size in memory
 
 # Where the keys of an entry lie in a Finding. The rest of each record goes under "detail".
 _RESULT = ("name", "device", "world_size", "steps", "metrics", "plan")
@@ -94,7 +97,7 @@ def _entry(outcome: BenchmarkOutcome, finding: Finding) -> dict[str, Any]:
 def read_results(path: Path) -> tuple[list[BenchmarkOutcome], list[str]]:
     """The outcomes, and the problems of the run as a whole."""
     try:
-        return _parse(decode_json(path.read_bytes()))
+        return _parse(decode_json(read_limited(path, _MAX_MB)))
     except OSError as error:
         raise RecbenchError(f"cannot read the results file {path}: {error.strerror}") from None
     except RecbenchError as error:

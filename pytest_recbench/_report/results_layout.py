@@ -22,7 +22,7 @@ LAYOUT: Layout = {
     **breakdown_store.LAYOUT,
     BenchmarkOutcome: stored_keys(
         "id status file profile start base findings notes update_command own_update_command "
-        "stored_as baselines is_smoke reason accepted_by"
+        "stored_as baselines is_smoke reason accepted_by params in_turns"
     ),
     HardwareProfile: stored_keys(
         "device backend model count threads oversubscribed shared_gpus machines label"

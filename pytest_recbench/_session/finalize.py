@@ -13,6 +13,7 @@ import pytest
 from pytest_recbench._aggregate.launches import Series
 from pytest_recbench._baselines.entries import recordable
 from pytest_recbench._baselines.store import BaselineStore
+from pytest_recbench._core.markers import parameters_of
 from pytest_recbench._core.options import SETTINGS
 from pytest_recbench._judge import recording
 from pytest_recbench._judge.findings import finding_of
@@ -87,6 +88,7 @@ class Finalizer:
             self._history.test,
             os.path.relpath(self._store.folder, config.rootpath),
             settings.smoke,
+            params=parameters_of(self._item),
         )
 
     def _finding(

@@ -7,13 +7,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-import pytest
-
 from pytest_recbench._against import git
 from pytest_recbench._baselines.folder import StoredFile, stored_files
 from pytest_recbench._baselines.moves import Move
 from pytest_recbench._baselines.store import BaselineStore, profile_folders
-from pytest_recbench._core.options import SETTINGS
 from pytest_recbench.errors import BaselineError, RecbenchError
 
 
@@ -23,10 +20,9 @@ def renamed_files(stored: Sequence[StoredFile], rootdir: Path) -> dict[Path, Pat
     return git.whereabouts(gone, rootdir) if gone else {}
 
 
-def open_store(config: pytest.Config) -> BaselineStore:
-    folder = config.stash[SETTINGS].baselines
-    renamed = renamed_files(stored_files(folder, config.rootpath), config.rootpath)
-    return BaselineStore(folder, config.rootpath, {new: old for old, new in renamed.items()})
+def open_store(folder: Path, rootdir: Path) -> BaselineStore:
+    renamed = renamed_files(stored_files(folder, rootdir), rootdir)
+    return BaselineStore(folder, rootdir, {new: old for old, new in renamed.items()})
 
 
 def follow_rename(store: BaselineStore, file: Path, *, moves: bool) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -43,6 +43,16 @@ def _inventories(config: pytest.Config, inventory: Inventory) -> _Inventories:
     return _Inventories(inventory.collected(), config.stash.get(BASE_INVENTORY, None))
 
 
+def _as_ended(outcome: BenchmarkOutcome, report: pytest.TestReport) -> BenchmarkOutcome:
+    """Marks and plugins have the last word on a test, and our reports must agree with pytest's."""
+    has_failed = any(finding.failing for finding in outcome.findings)
+    if has_failed and report.skipped and hasattr(report, "wasxfail"):
+        return outcome.xfailed()
+    if outcome.findings and report.failed and not has_failed:
+        return replace(outcome, status="failed", reason=report.longreprtext.partition("\n")[0])
+    return outcome
+
+
 class WorkerReporter:
     """Under xdist only the workers collect, so they tell the controller what there was."""
 
@@ -73,7 +83,9 @@ class Reporter:
             # A rerun replaces the earlier try. With `--dist each`, every worker has its own.
             runs_everywhere = self._config.getoption("dist", "no") == "each"
             worker = getattr(report, "node", None) if runs_everywhere else None
-            self._outcomes[report.nodeid, worker] = BenchmarkOutcome.from_json(text)
+            self._outcomes[report.nodeid, worker] = _as_ended(
+                BenchmarkOutcome.from_json(text), report
+            )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

@@ -56,7 +56,7 @@ class DistributedRunner:
         self._numbers = {item: number for number, item in enumerate(specs)}
         self._launcher = launcher
         self._base = base
-        self._store = open_store(config)
+        self._store = open_store(self._settings.baselines, config.rootpath)
 
     def conclude(self, item: pytest.Item, plugin_timeout: float | None) -> Conclusion:
         run = ending = outcome = None

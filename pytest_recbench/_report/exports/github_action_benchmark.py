@@ -32,4 +32,6 @@ def render_direction(outcomes: Sequence[BenchmarkOutcome], better: Better) -> st
                 if len(launches) > 1:
                     entry["range"] = f"± {number(statistics.stdev(launches))}"
                 entries.append(entry)
-    return as_json(entries)
+    # The action throws on an empty list.
+    none = {"name": f"recbench: metrics where {better} is better", "unit": "metrics", "value": 0}
+    return as_json(entries or [none])

@@ -15,13 +15,15 @@ from pytest_recbench._report.exports._figures import as_json, sorted_rows
 
 def render(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
     """A round is one of the sampled steps, at its slowest rank."""
+    # `--group-by=param:NAME` raises if any benchmark lacks that name.
+    names = sorted({name for outcome in outcomes for name in outcome.params})
     benchmarks = [
         {
             "group": None,
             "name": printable(row.finding.label(row.outcome.id.rpartition("::")[2])),
             "fullname": printable(row.label),
-            "params": None,
-            "param": None,
+            "params": dict.fromkeys(names) | dict(row.outcome.params),
+            "param": printable(row.outcome.stored_as.partition("[")[2].rpartition("]")[0]) or None,
             "extra_info": {"verdict": row.status, **row.finding.judgement.result.metrics},
             "options": {},
             "stats": _statistics([ms / 1000 for ms in row.finding.series.slowest_steps_ms]),
