@@ -13,13 +13,13 @@ permissions:
 
 jobs:
   comment:
-    if: >-
-      github.event.workflow_run.event == 'pull_request' &&
-      contains(fromJSON('["success", "failure"]'), github.event.workflow_run.conclusion)
+    # However the gate ended, so that no earlier commit's report stays up.
+    if: ${{ github.event.workflow_run.event == 'pull_request' }}
     runs-on: ubuntu-latest
     timeout-minutes: 5
     steps:
       - uses: actions/download-artifact@v7
+        continue-on-error: true # the gate may have left none
         with:
           name: recbench
           path: perf
@@ -29,6 +29,7 @@ jobs:
         shell: bash
         env:
           GH_TOKEN: ${{ github.token }}
+          CONCLUSION: ${{ github.event.workflow_run.conclusion }}
           HEAD: ${{ github.event.workflow_run.head_repository.owner.login }}:${{ github.event.workflow_run.head_branch }}
           HEAD_SHA: ${{ github.event.workflow_run.head_sha }}
           MARK: "<!-- recbench ${{ github.event.workflow_run.workflow_id }} -->"
@@ -41,8 +42,13 @@ jobs:
           if [ -z "$number" ]; then echo "The pull request has moved on."; exit 0; fi
           {
             echo "$MARK"
-            head -c 64000 perf/report.md
-            printf '\n[The HTML report is among the artifacts of this run.](%s)\n' "$RUN_URL"
+            if [ -s perf/report.md ]; then
+              head -c 64000 perf/report.md
+              printf '\n[The HTML report is among the artifacts of this run.](%s)\n' "$RUN_URL"
+            else
+              printf '### recbench: no report\n\n[The gate](%s) left no report for %s. It ended as: %s.\n' \
+                "$RUN_URL" "$HEAD_SHA" "$CONCLUSION"
+            fi
           } > comment.md
           earlier=$(gh api --paginate "$api/issues/$number/comments" \
             --jq '.[] | select(.user.type == "Bot" and (.body | startswith(env.MARK))) | .id' | tail -n 1)

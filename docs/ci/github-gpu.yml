@@ -22,18 +22,21 @@ jobs:
     steps:
       - uses: actions/checkout@v6
         with:
+          fetch-depth: 0 # the history shows which test files were renamed
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
-        run: pip install -r requirements.txt
+        # requirements.txt names pytest-recbench with its extra [torchrec].
+        run: pip install -r requirements.txt torch==2.13.0 fbgemm-gpu==1.8.0 torchrec==1.8.0
       - name: Measure
         env:
           DEVICE: cuda
         # Five launches each, so that `recbench accept results.json` makes sound baselines.
         run: >-
           pytest --recbench-only --recbench-device="$DEVICE" --recbench-require=timing,exact
+          --recbench-fail-on=regressed,changed,missing
           --recbench-min-launches=5 --recbench-json=perf/results.json
           --recbench-markdown=perf/report.md --recbench-html=perf/report.html
       - name: Show the report

@@ -11,31 +11,58 @@ permissions:
 
 concurrency:
   group: perf-${{ github.ref }}
-  cancel-in-progress: true
+  # Another label waits for the running gate, and then repeats its verdict.
+  cancel-in-progress: ${{ !github.event.label || github.event.label.name == 'perf-accepted' }}
 
 jobs:
   gate:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    env:
+      VERDICTS: perf-${{ github.event.pull_request.head.sha }}-
     steps:
       - uses: actions/checkout@v6
         with:
           fetch-depth: 2 # the merge of the pull request, and its first parent: the base
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      # Every label starts this job. It must not skip, because a skipped check counts as passed.
+      - id: earlier
+        if: ${{ github.event.label && github.event.label.name != 'perf-accepted' }}
+        uses: actions/cache/restore@v5
+        with:
+          path: perf
+          key: ${{ env.VERDICTS }}
+          restore-keys: ${{ env.VERDICTS }}
+      - name: Repeat this commit's verdict
+        if: ${{ steps.earlier.outputs.cache-matched-key }}
+        run: exit "$(cat perf/status)"
+      - if: ${{ !steps.earlier.outputs.cache-matched-key }}
+        uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
-        # Your own lines go here. If your project is a package, install it with `pip install -e`.
-        run: pip install -r requirements.txt
+        if: ${{ !steps.earlier.outputs.cache-matched-key }}
+        # requirements.txt names pytest-recbench with its extra [torchrec-cpu], and not torchrec,
+        # whose own FBGEMM needs a GPU. If your project is a package, add `pip install -e .`.
+        run: |
+          pip install -r requirements.txt torch==2.13.0 fbgemm-gpu-cpu==1.8.0
+          pip install --no-deps torchrec==1.8.0
       - name: Measure
+        if: ${{ !steps.earlier.outputs.cache-matched-key }}
         env:
-          # Only people with triage rights can set a label.
-          ACCEPT: ${{ contains(github.event.pull_request.labels.*.name, 'perf-accepted') && '*' || '' }}
-        run: >-
-          pytest --recbench-only --recbench-against=HEAD^1 --recbench-accept="$ACCEPT"
-          --recbench-json=perf/results.json --recbench-markdown=perf/report.md
-          --recbench-html=perf/report.html
+          # Setting the label, which takes triage rights, accepts this commit and no later one.
+          ACCEPT: ${{ github.event.action == 'labeled' && github.event.label.name == 'perf-accepted' && '*' || '' }}
+        run: |
+          mkdir -p perf
+          trap 'echo $? > perf/status' EXIT
+          pytest --recbench-only --recbench-against=HEAD^1 --recbench-accept="$ACCEPT" \
+            --recbench-fail-on=regressed,changed,missing --recbench-json=perf/results.json \
+            --recbench-markdown=perf/report.md --recbench-html=perf/report.html
+      - if: ${{ !cancelled() && !steps.earlier.outputs.cache-matched-key && hashFiles('perf/status') != '' }}
+        uses: actions/cache/save@v5
+        with:
+          path: perf
+          key: ${{ env.VERDICTS }}${{ github.run_id }}-${{ github.run_attempt }}
       - name: Show the report
         if: ${{ !cancelled() && hashFiles('perf/report.md') != '' }}
         run: cat perf/report.md >> "$GITHUB_STEP_SUMMARY"

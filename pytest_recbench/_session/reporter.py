@@ -113,8 +113,11 @@ class Reporter:
             cut_short = ["pytest stopped early, with an error or an interruption: see its output"]
             problems = self._problems + cut_short if has_stopped else self._problems
             self._problems += write_reports(settings.reports, self._all_outcomes, problems)
+        is_accepted = self._missing and all(each.is_accepted for each in self._missing)
         if self._problems and not has_stopped:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif is_accepted and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK  # the last benchmark was removed on purpose
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         outcomes = self._all_outcomes

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import yaml
@@ -47,16 +49,50 @@ def shell(folder, script, **env):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
 
 
-def run_job(recipe, job, folder, **env):
+def evaluate(expression, folder, context):
+    """As much of GitHub's expressions as the recipes use. What the context lacks is empty."""
+
+    def python(match):
+        word = match[0]
+        if word[0] == "'" or word == "!=":
+            return word
+        return {"&&": "and", "||": "or", "!": "not "}.get(word) or repr(context.get(word, ""))
+
+    text = expression.removeprefix("${{").removesuffix("}}").strip()
+    source = re.sub(r"'[^']*'|!=|&&|\|\||!|\w+(\.[\w-]+)+", python, text)
+    functions = {"cancelled": bool, "hashFiles": lambda name: "hash" * (folder / name).exists()}
+    return eval(source, functions)
+
+
+def run_job(recipe, job, folder, context=(), cache=None, **env):
     """Whether it passed. This environment stands in for the step that installs one."""
-    passed = True
+    passed, context = True, dict(context)
     for step in yaml.safe_load((RECIPES / recipe).read_text())["jobs"][job]["steps"]:
-        if "run" in step and step["name"] != "Install" and (passed or "if" in step):
+        condition, action = step.get("if", "True"), step.get("uses", "")
+        if not ((passed or "cancelled()" in condition) and evaluate(condition, folder, context)):
+            continue
+        if action.startswith("actions/cache/save") and cache:
+            shutil.copytree(folder / step["with"]["path"], cache, dirs_exist_ok=True)
+        elif action.startswith("actions/cache/restore") and cache.exists():
+            shutil.copytree(cache, folder / step["with"]["path"])
+            context[f"steps.{step['id']}.outputs.cache-matched-key"] = "key"
+        elif "run" in step and step["name"] != "Install":
             assert "${{" not in step["run"], "an expression in a script can inject commands"
-            done = shell(folder, step["run"], **dict.fromkeys(step.get("env", {}), "") | env)
+            variables = dict.fromkeys(step.get("env", {}), "")
+            if "ACCEPT" in variables:
+                variables["ACCEPT"] = evaluate(step["env"]["ACCEPT"], folder, context)
+            done = shell(folder, step["run"], **variables | env)
             print(done.stdout, done.stderr)
             passed &= done.returncode == 0
     return passed
+
+
+def event(action, label=None):
+    return {
+        "github.event.action": action,
+        "github.event.label": bool(label),
+        "github.event.label.name": label,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +100,13 @@ def origin(new_project):
     project = new_project().tests(TEST)
     project.write("model.py", "MS = 10")
     project.commit()
-    for branch, text in (("good", "MS = 10  # tidied"), ("slow", "MS = 30")):
+    for branch, file, text in (
+        ("good", "model.py", "MS = 10  # tidied"),
+        ("slow", "model.py", "MS = 30"),
+        ("gone", "test_it.py", "def test_it(): ..."),
+    ):
         git(project.path, "checkout", "-b", branch, "main")
-        project.write("model.py", text)
+        project.write(file, text)
         project.commit()
         git(project.path, "checkout", "-b", f"merge-{branch}", "main")
         git(project.path, "merge", "--no-ff", branch)
@@ -80,31 +120,70 @@ def clone(origin, folder, branch, *options):
 
 
 @pytest.mark.parametrize(
-    ("branch", "accept", "headline"),
+    ("branch", "headline"),
     [
-        ("good", "", "passed"),
-        ("slow", "", "failed"),
-        pytest.param("slow", "*", "passed, with accepted changes", marks=pytest.mark.slow),
+        ("good", "passed"),
+        ("slow", "failed"),
+        ("gone", "failed; not judged: 1 missing"),
     ],
 )
-def test_the_pull_request_gate(origin, tmp_path, branch, accept, headline):
+def test_the_pull_request_gate(origin, tmp_path, branch, headline):
     folder = clone(origin, tmp_path / "job", f"merge-{branch}", "--depth=2")
-    assert run_job("github-pr.yml", "gate", folder, ACCEPT=accept) == (headline != "failed")
+    assert run_job("github-pr.yml", "gate", folder, event("opened")) == (headline == "passed")
     assert f"recbench: {headline}\n" in (folder / "summary.md").read_text()
     assert (folder / "perf" / "report.html").exists()
 
 
+def test_the_label_accepts_one_commit_and_other_labels_repeat_the_verdict(origin, tmp_path):
+    concurrency = yaml.safe_load((RECIPES / "github-pr.yml").read_text())["concurrency"]
+    events = [
+        (event("labeled", "perf-accepted"), True, True),
+        (event("labeled", "docs"), True, False),
+        (event("synchronize"), False, True),
+        (event("unlabeled", "docs"), False, False),
+    ]
+    for number, (context, passes, measures) in enumerate(events):
+        folder = clone(origin, tmp_path / str(number), "merge-gone", "--depth=2")
+        assert run_job("github-pr.yml", "gate", folder, context, tmp_path / "cache") == passes
+        assert ("accepted changes" in (folder / "summary.md").read_text()) == passes
+        assert (folder / ".pytest_cache").exists() == measures
+        assert evaluate(concurrency["cancel-in-progress"], folder, context) == measures
+
+
 @pytest.mark.parametrize(
-    ("branch", "status"), [pytest.param("good", 0, marks=pytest.mark.slow), ("slow", 1)]
+    ("branch", "accepted", "phrase"),
+    [
+        pytest.param("good", "main", None, marks=pytest.mark.slow),
+        ("slow", "main", "latency_p50_ms regressed"),
+        ("gone", "main", "missing: the base has it"),
+        ("gone", "gone", None),
+    ],
 )
-def test_the_gitlab_gate(origin, tmp_path, branch, status):
+def test_the_gitlab_gate(origin, tmp_path, branch, accepted, phrase):
     folder = clone(origin, tmp_path / "job", branch)
     job = yaml.safe_load((RECIPES / "gitlab-ci.yml").read_text())["perf"]
-    base = git(origin, "rev-parse", "main").strip()
-    env = {"CI_MERGE_REQUEST_DIFF_BASE_SHA": base, "CI_MERGE_REQUEST_LABELS": "not-perf-accepted"}
-    assert shell(folder, "\n".join(job["script"]), **env).returncode == status
-    junit = (folder / job["artifacts"]["reports"]["junit"]).read_text()
-    assert ("latency_p50_ms regressed" in junit) == bool(status)
+    base, head, labelled = git(origin, "rev-parse", "main", branch, accepted).split()
+    env = {"CI_MERGE_REQUEST_DIFF_BASE_SHA": base, "CI_COMMIT_SHA": head}
+    env["CI_MERGE_REQUEST_LABELS"] = f"perf-accepted,perf-accepted-{labelled[:8]}"
+    assert shell(folder, "\n".join(job["script"]), **env).returncode == bool(phrase)
+    failures = ElementTree.parse(folder / job["artifacts"]["reports"]["junit"]).iter("failure")
+    assert [phrase in failure.text for failure in failures] == [True] * bool(phrase)
+
+
+def test_on_gitlab_jobs_without_rules_join_the_merge_requests_pipeline():
+    recipe = yaml.safe_load((RECIPES / "gitlab-ci.yml").read_text())
+    first, *_, last = recipe["workflow"]["rules"]
+    assert ([first], last) == (recipe["perf"]["rules"], {"when": "always"})
+
+
+@pytest.mark.parametrize("recipe", ["github-pr", "gitlab-ci", "github-gpu", "github-record"])
+def test_the_recipes_install_as_the_readme_does(recipe):
+    lines = re.findall(r"^pip install .*", (RECIPES.parents[1] / "README.md").read_text(), re.M)
+    wanted = lines[:2] if recipe in ("github-pr", "gitlab-ci") else lines[2:3]
+    text = (RECIPES / f"{recipe}.yml").read_text()
+    found = re.findall(r"(?<!`)pip install .*", text)
+    assert found == [re.sub(r'"\..*"', "-r requirements.txt", line) for line in wanted]
+    assert re.search(r"\[.*\]", wanted[0])[0] in text
 
 
 def test_recording_on_request_and_then_the_gate_on_stored_baselines(origin, tmp_path):
@@ -117,6 +196,9 @@ def test_recording_on_request_and_then_the_gate_on_stored_baselines(origin, tmp_
     git(folder, "merge", "origin/slow")
     assert not run_job("github-gpu.yml", "gate", folder, DEVICE="cpu")
     assert "latency_p50_ms regressed (+200%)" in (folder / "summary.md").read_text()
+    git(folder, "merge", "origin/gone")
+    assert not run_job("github-gpu.yml", "gate", folder, DEVICE="cpu")
+    assert "1 benchmark is missing" in (folder / "summary.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -144,3 +226,8 @@ def test_the_comment_goes_to_the_runs_pull_request_and_replaces_our_last(
     if posted:
         assert f"repos/a/b/{posted} " in log.read_text()
         assert "<m>\n$(touch injected) the report" in log.read_text()
+    if author == "Bot" and posted:
+        shutil.rmtree(project.path / "perf")
+        assert run_job("github-comment.yml", "comment", project.path, **env)
+        assert f"repos/a/b/{posted} " in log.read_text()
+        assert "<m>\n### recbench: no report" in log.read_text()
