@@ -1,5 +1,6 @@
 """Seeded random faults on random ranks at random stages, during an update.
 
+Then soak_commands.py interrupts the commands that rewrite baselines.
 Usage: soak.py [launches] [seed] [fork|spawn]
 """
 
@@ -13,6 +14,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
+from soak_commands import soak_commands
 
 TIMEOUT_SECONDS = 2
 REPORT_SECONDS = 5
@@ -150,4 +152,6 @@ def soak(folder, launches="200", seed="0", start="fork"):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        sys.exit(soak(Path(name), *sys.argv[1:]))
+        has_failed = soak(Path(name), *sys.argv[1:])
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(soak_commands(Path(name), "50", *sys.argv[2:3]) or has_failed)
