@@ -17,7 +17,8 @@ def check_rootdir(config: pytest.Config) -> None:
         return
     words = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
     words += map(str, config.invocation_params.args)
-    tests = [word for word in words if word in config.getoption("file_or_dir")]
+    positional = config.getoption("file_or_dir") or ()  # None under --help
+    tests = [word for word in words if word in positional]
     mistaken = [
         (flag, value)
         for flag, value in itertools.pairwise(words)

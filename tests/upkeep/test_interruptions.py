@@ -10,13 +10,8 @@ import pytest
 SOAK = Path(__file__).parents[2] / "benchmarks" / "soak_commands.py"
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "mv test_a.py::test_one test_b.py",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("prune", "accept", "resolve")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["prune", "mv", "accept", "resolve"])
 def test_an_interrupted_command_loses_nothing_and_can_be_repeated(command):
     arguments = [sys.executable, SOAK, "2", "0", command]
     done = subprocess.run(arguments, capture_output=True, text=True, check=False)
