@@ -17,7 +17,7 @@ def check_rootdir(config: pytest.Config) -> None:
         return
     words = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
     words += map(str, config.invocation_params.args)
-    positional = config.getoption("file_or_dir") or ()  # None under --help
+    positional = config.getoption("file_or_dir", None) or ()  # --help stops the parser early
     tests = [word for word in words if word in positional]
     mistaken = [
         (flag, value)
