@@ -1,8 +1,8 @@
-"""Chooses the scheduler class of Gloo's socket threads. In timed steps, no other's changes.
+"""Chooses the scheduler class of Gloo's threads. In timed steps, the user's keep their own.
 
-Such a thread spins on a lock. If it wakes and preempts the lock's holder, a time slice is lost,
-which adds milliseconds to collectives at random. Under SCHED_BATCH it preempts nobody. But then it
-also waits behind any other busy thread, so it gets that class only while its core is free.
+Gloo's socket thread spins on a lock. If the lock's holder is preempted, a time slice is lost, which
+adds milliseconds to collectives at random. Under SCHED_BATCH a thread preempts nobody. But then it
+also waits behind any other busy thread, so Gloo's get that class only while their core is free.
 """
 
 from __future__ import annotations
@@ -15,11 +15,10 @@ from pytest_recbench._core import linux
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._core.unpatched import Unpatched
 
-_NAME = "gloo_tcp_loop"
 _NAP_SECONDS = 0.0001
 _LATE_SECONDS = 0.0007  # more than a wake-up takes, and less than a time slice
-_NAPS = 4
-_LATE_NAPS = 2  # one may meet a process of our own, such as pytest
+_NAPS = 5
+_LATE_NAPS = 3  # one or two may meet a process of our own, such as pytest
 
 
 def suit_to_load() -> None:
@@ -28,7 +27,7 @@ def suit_to_load() -> None:
         if os.sched_getscheduler(0) != os.SCHED_OTHER:
             return
         policy = os.SCHED_OTHER if _is_core_busy() else os.SCHED_BATCH
-        _try_to_set({thread: policy for thread, name in linux.threads().items() if name == _NAME})
+        _try_to_set({thread: policy for thread, name in linux.threads().items() if "gloo" in name})
 
 
 @contextlib.contextmanager

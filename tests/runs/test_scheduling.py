@@ -8,7 +8,7 @@ from pytest_recbench._measure import gloo_threads
 def classes():
     found = {}
     for task in Path("/proc/self/task").iterdir():
-        is_gloos = (task / "comm").read_text().strip() == "gloo_tcp_loop"
+        is_gloos = "gloo" in (task / "comm").read_text()
         found.setdefault(is_gloos, set()).add(os.sched_getscheduler(int(task.name)))
     return found[False], found[True]
 
