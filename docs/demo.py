@@ -1,4 +1,4 @@
-"""The main job on the README's example: record, pass, slow the step, fail."""
+"""The main job on the README's example: record, pass, add a stray `.item()`, fail."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 README = Path(__file__).parents[1] / "README.md"
-STEP = "recbench(model, batch)"
+STEP = "        loss.backward()\n"
 # Wide, so that the demo also holds on a laptop that is busy with other things.
 INI = "[pytest]\nrecbench_tolerance = 50%\n"
 
@@ -29,16 +29,17 @@ def main():
         folder = Path(name)
         (folder / "pytest.ini").write_text(INI)
         (folder / "test_ebc.py").write_text(example)
-        recorded = pytest(folder, "Record", "--benchmark-update-baselines", expect=0)
+        pytest(folder, "Record", "--benchmark-update-baselines", expect=0)
         pytest(folder, "Unchanged code passes", expect=0)
 
-        delay = round(max(each["metrics"]["latency_p50_ms"] for each in recorded) * 6 / 1000, 4)
-        slowed = f"recbench(lambda batch: (time.sleep({delay}), model(batch)), batch)"
-        (folder / "test_ebc.py").write_text("import time\n" + example.replace(STEP, slowed))
-        (result,) = pytest(folder, f"A step with {delay} s of sleep fails", "-k", "row", expect=1)
-        if result["verdict"] != "regressed":
-            sys.exit(f"the verdict is {result['verdict']}, and regressed was expected")
-    print("\nThe gate passed the unchanged step, and failed the slow one.")
+        (folder / "test_ebc.py").write_text(
+            example.replace(STEP, f"{STEP}        print(loss.item())\n")
+        )
+        guilty = f"test_ebc.py:{example[: example.index(STEP)].count(chr(10)) + 2}"
+        (result,) = pytest(folder, "A stray .item() fails", "-k", "table_wise", expect=1)
+        if (where := result["explanation"]["causes"][0]["where"]) != guilty:
+            sys.exit(f"the failure points at {where}, and {guilty} was expected")
+    print(f"\nThe gate passed the unchanged step, and caught the .item() at {guilty}.")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pytest_recbench._core.metrics import METRICS, RATIOS, Limit, Metric
 from pytest_recbench.errors import RecbenchError
+
+COLLECTOR = "the cycle collector"  # the names of two special call sites
+KEPT = "kept"
+FULL_WINDOW = 100  # the longest period of steps that is found without a `period=`
 
 
 class _Figure:
@@ -31,6 +35,14 @@ class _Figures:
     collective_calls = _Figure()
     collective_mb = _Figure()
     operator_calls = _Figure()
+    host_syncs = _Figure()
+    memory_growth_kb = _Figure()
+    host_growth_kb = _Figure()
+    garbage_mb = _Figure()
+    setup_peak_mb = _Figure()
+    graph_breaks = _Figure()
+    recompiles = _Figure()
+    python_lines = _Figure()
 
     def __getattr__(self, name: str) -> float | None:
         """Any other built-in metric. Those above are listed so that editors can offer them."""
@@ -85,6 +97,7 @@ class RankSample:
     timed_ns: int
     samples: int | None  # over all timed steps
     figures: Mapping[str, float]
+    in_whole_periods: tuple[int, int | None] | None = None  # those two, without a last part
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,40 @@ class Part:
     site: str = ""  # where a function is, or which one calls an operator
 
 
+class Frame(NamedTuple):
+    """A line of source."""
+
+    file: str  # the user's from the rootdir, and a library's from where it is installed
+    line: int
+    function: str
+    digest: str  # of its text, by which it is known after it has moved; empty in a library
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Site(NamedTuple):
+    """What one call site adds to a metric, or to "time" or "operator_time" in ms."""
+
+    metric: str
+    name: str  # of an operator, or the compiler's reason
+    amount: float
+    stack: tuple[int, ...]  # places in `Breakdown.frames`, innermost first
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The untimed steps from which the exact metrics come."""
+
+    window: int  # the longest period that was looked for; 0: a single cycle was counted
+    steps: int  # 0: the figures are those of an earlier launch
+    period: int
+    is_plain: bool  # no step differed from the first ones, so later launches need not watch
+    memory_mb: tuple[tuple[int, float], ...] = ()  # step and level, on the rank that gained most
+    is_brief: bool = False  # the window is smaller than usual, and the user has not chosen it
+
+
 @dataclass(frozen=True)
 class Breakdown:
     """Where a step's time and memory go. The first three have a figure for each rank."""
@@ -111,10 +158,16 @@ class Breakdown:
     parts: tuple[Part, ...]
     least_ms: float = 0.0  # a part that is not listed may have taken up to this
     step_ms: tuple[float, ...] = ()  # quantiles of the timed steps, kept with a recording
+    frames: tuple[Frame, ...] = ()
+    sites: tuple[Site, ...] = ()
+    lines: Mapping[str, str] = field(default_factory=dict)  # the user's that ran: "7:digest 8:..."
+    memory_mb: tuple[tuple[int, float], ...] = ()  # as in `Watched`
 
     def __post_init__(self) -> None:
         if not 0 < len(self.work_ms) == len(self.wait_ms) == len(self.held_mb):
             raise RecbenchError("a breakdown needs work_ms, wait_ms and held_mb for each rank")
+        if not all(0 <= place < len(self.frames) for site in self.sites for place in site.stack):
+            raise RecbenchError("a call site of a breakdown names a frame that it lacks")
 
 
 @dataclass(frozen=True)
@@ -134,6 +187,7 @@ class Measurement:
     turns_ms: tuple[float, ...] = ()  # the median step of each turn that the base's ranks matched
     machine: Mapping[str, float] = field(default_factory=dict)  # its state during the timing
     breakdown: Breakdown | None = None
+    watched: Watched | None = None
     samples_guessed_from: str | None = None  # where no batch or samples= gave their number
 
     @property

@@ -39,9 +39,12 @@ jobs:
           --recbench-fail-on=regressed,changed,missing
           --recbench-min-launches=5 --recbench-json=perf/results.json
           --recbench-markdown=perf/report.md --recbench-html=perf/report.html
+          --recbench-export=github-annotations=perf/annotations.txt
       - name: Show the report
         if: ${{ !cancelled() && hashFiles('perf/report.md') != '' }}
-        run: cat perf/report.md >> "$GITHUB_STEP_SUMMARY"
+        run: |
+          cat perf/report.md >> "$GITHUB_STEP_SUMMARY"
+          cat perf/annotations.txt # marks the guilty lines
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:

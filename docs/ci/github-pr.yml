@@ -57,7 +57,8 @@ jobs:
           trap 'echo $? > perf/status' EXIT
           pytest --recbench-only --recbench-against=HEAD^1 --recbench-accept="$ACCEPT" \
             --recbench-fail-on=regressed,changed,missing --recbench-json=perf/results.json \
-            --recbench-markdown=perf/report.md --recbench-html=perf/report.html
+            --recbench-markdown=perf/report.md --recbench-html=perf/report.html \
+            --recbench-export=github-annotations=perf/annotations.txt
       - if: ${{ !cancelled() && !steps.earlier.outputs.cache-matched-key && hashFiles('perf/status') != '' }}
         uses: actions/cache/save@v5
         with:
@@ -65,7 +66,9 @@ jobs:
           key: ${{ env.VERDICTS }}${{ github.run_id }}-${{ github.run_attempt }}
       - name: Show the report
         if: ${{ !cancelled() && hashFiles('perf/report.md') != '' }}
-        run: cat perf/report.md >> "$GITHUB_STEP_SUMMARY"
+        run: |
+          cat perf/report.md >> "$GITHUB_STEP_SUMMARY"
+          cat perf/annotations.txt # marks the guilty lines
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:

@@ -36,9 +36,11 @@ perf:
       --recbench-fail-on=regressed,changed,missing
       --recbench-json=perf/results.json --recbench-markdown=perf/report.md
       --recbench-html=perf/report.html --junitxml=perf/junit.xml
+      --recbench-export=gitlab-code-quality=perf/code-quality.json
   artifacts:
     when: always
     expose_as: performance report
     paths: [perf/]
     reports:
       junit: perf/junit.xml # shows each failure, with its causes, on the merge request
+      codequality: perf/code-quality.json # marks the guilty lines

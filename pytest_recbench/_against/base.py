@@ -12,18 +12,21 @@ import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_recbench._against import base_pytest, git, guard
+from pytest_recbench._against.changed_lines import changed_lines
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._core.markers import name_in_file
 from pytest_recbench._core.options import SETTINGS
 from pytest_recbench._core.selection import selected_paths
 from pytest_recbench._ipc.connection import Connection
 from pytest_recbench._ipc.messages import BaseCollected
+from pytest_recbench._judge.edits import Diff
 from pytest_recbench._launch.launcher import BaseRanks, ShowProgress
 from pytest_recbench._rank import compiler_caches
 from pytest_recbench._rank.child_pytest import child_command, inherited
@@ -82,6 +85,11 @@ class BaseProcess:
         if self._trees and not self._trees.changed and not self._settings.against_python:
             notes.append(f"No file differs from {self.label}, so both sides ran the same code.")
         return notes
+
+    @cached_property
+    def diff(self) -> Diff | None:
+        """None where both sides run the same files. Ask once the base has started."""
+        return changed_lines(self._trees, self._config.rootpath) if self._trees else None
 
     def find(self, item: pytest.Item, progress: ShowProgress) -> BaseMatch | None:
         """None for a test that the base lacks."""

@@ -1,11 +1,13 @@
-"""From each rank's profile to one breakdown that is small enough to store."""
+"""From each rank's breakdown to one breakdown that is small enough to store."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pytest_recbench.results import Breakdown, Part
+from pytest_recbench._aggregate.sites import RankSite, packed_lines, stack_sites
+from pytest_recbench._core.metrics import METRICS
+from pytest_recbench.results import Breakdown, Frame, Part
 
 _KEPT = {"function": 25, "operator": 80, "collective": 20}
 
@@ -26,27 +28,37 @@ class RankBreakdown(NamedTuple):
     wait_ms: float
     held_mb: float
     shares: list[Share]
+    sites: tuple[RankSite, ...] = ()
+    lines: tuple[Frame, ...] = ()
 
 
-def stack_breakdowns(profiles: Sequence[RankBreakdown]) -> Breakdown:
+def stack_breakdowns(ranks: Sequence[RankBreakdown]) -> Breakdown:
     by_part: dict[tuple[str, str], dict[int, Share]] = {}
-    for rank, profile in enumerate(profiles):
-        for share in profile.shares:
+    for rank, own in enumerate(ranks):
+        for share in own.shares:
             by_part.setdefault((share.kind, share.name), {})[rank] = share
-    parts = [_part(shares, len(profiles)) for shares in by_part.values()]
+    parts = [_part(shares, len(ranks)) for shares in by_part.values()]
     parts.sort(key=lambda part: (-part.worst_ms, part.name))
     kept: list[Part] = []
     least_ms = 0.0
     for kind, limit in _KEPT.items():
-        own = [part for part in parts if part.kind == kind and part.calls]
-        kept += own[:limit]
-        least_ms = max([least_ms, *(part.worst_ms for part in own[limit:])])
+        of_kind = [part for part in parts if part.kind == kind and part.calls]
+        kept += of_kind[:limit]
+        least_ms = max([least_ms, *(part.worst_ms for part in of_kind[limit:])])
+    # Times are those of the rank that works longest: the others' lines would show their waiting.
+    busiest = max(ranks, key=lambda own: own.work_ms)
+    frames, sites = stack_sites(
+        [[s for s in own.sites if own is busiest or s.metric in METRICS] for own in ranks]
+    )
     return Breakdown(
-        tuple(_short(profile.work_ms) for profile in profiles),
-        tuple(_short(profile.wait_ms) for profile in profiles),
-        tuple(round(profile.held_mb, 2) for profile in profiles),
+        tuple(_short(own.work_ms) for own in ranks),
+        tuple(_short(own.wait_ms) for own in ranks),
+        tuple(round(own.held_mb, 2) for own in ranks),
         tuple(kept),
         least_ms,
+        frames=frames,
+        sites=sites,
+        lines=packed_lines(line for own in ranks for line in own.lines),
     )
 
 

@@ -108,8 +108,11 @@ class Series:
         if not (breakdown and steps):
             return None
         shares = ((number + 0.5) / _QUANTILES for number in range(_QUANTILES))
+        watched = self.measurement.watched
         return replace(
-            breakdown, step_ms=tuple(float(f"{percentile(steps, s):.3g}") for s in shares)
+            breakdown,
+            step_ms=tuple(float(f"{percentile(steps, s):.3g}") for s in shares),
+            memory_mb=watched.memory_mb if watched else (),
         )
 
 

@@ -19,10 +19,11 @@ REDUCTIONS = ("mean", "sum", "min", "max")
 
 
 def stack_ranks(name: str | None, device: str, samples: Sequence[RankSample]) -> BenchmarkResult:
-    counts = [sample.samples for sample in samples if sample.samples is not None]
+    totals = [each.in_whole_periods or (each.timed_ns, each.samples) for each in samples]
+    counts = [count for _, count in totals if count is not None]
     metrics = _timings(
         slowest_steps(samples),
-        max(sample.timed_ns for sample in samples),
+        max(timed_ns for timed_ns, _ in totals),
         sum(counts) if len(counts) == len(samples) else None,
     )
     for metric in METRICS.values():
@@ -31,7 +32,7 @@ def stack_ranks(name: str | None, device: str, samples: Sequence[RankSample]) ->
             figures = [sample.figures[source] for sample in samples]
             metrics[metric.name] = reduce_ranks(metric.across_ranks, figures, ())
     ranks = tuple(
-        RankResult(rank, {**_timings(own.step_ns, own.timed_ns, own.samples), **own.figures})
+        RankResult(rank, {**_timings(own.step_ns, *totals[rank]), **own.figures})
         for rank, own in enumerate(samples)
     )
     return BenchmarkResult(name, device, len(samples), len(samples[0].step_ns), metrics, ranks)

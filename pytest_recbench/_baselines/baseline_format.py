@@ -46,6 +46,7 @@ class Entry:
     versions: Mapping[str, Any] = field(default_factory=dict)
     workload: Mapping[str, Any] = field(default_factory=dict)
     machine: Mapping[str, float] = field(default_factory=dict)  # its state at the recording
+    window: int | None = None  # with which the exact metrics were taken; checks use the same
 
     @cached_property
     def text(self) -> str:
@@ -56,6 +57,7 @@ class Entry:
             "metrics": _lines(metrics, 3),
             "plan": self.plan and _lines(self.plan, 3),
             "versions": self.versions and _line(self.versions),
+            "window": self.window and str(self.window),
             "workload": self.workload and _lines(self.workload, 3),
         }
         return _block({key: text for key, text in parts.items() if isinstance(text, str)}, 2)
@@ -191,8 +193,10 @@ def _entry(place: str, value: object) -> Entry:
     members = _object(place, value, [part.name for part in fields(Entry)])
     metrics = _object(f"{place} > metrics", members.pop("metrics", {}))
     state = _object(f"{place} > machine", members.pop("machine", {}))
+    window = members.pop("window", None)
     return Entry(
         {name: _stored(place, name, stored) for name, stored in metrics.items()},
+        window=None if window is None else validate.window(f"{place} > window", _number(window)),
         machine={
             key: validate.non_negative_number(f"{place} > machine > {key}", _number(figure))
             for key, figure in state.items()

@@ -18,16 +18,21 @@ from pytest_recbench._core.files import write_atomically, write_lock
 from pytest_recbench._core.hardware_profile import HardwareProfile
 from pytest_recbench._core.serialize import from_plain, stored_keys, to_plain
 from pytest_recbench.errors import BaselineError, RecbenchError
-from pytest_recbench.results import Breakdown, Part
+from pytest_recbench.results import Breakdown, Frame, Part, Site
 
 SUFFIX = ".breakdown.jsonl"
 
 _HEADER = '{"format":1}'
-# Format 1. A part is stored as a list, in this order.
+# Format 1. A part, a frame or a site is stored as a list, in this order.
 LAYOUT = {
-    Breakdown: stored_keys("work_ms wait_ms held_mb parts least_ms step_ms"),
+    Breakdown: stored_keys(
+        "work_ms wait_ms held_mb parts least_ms step_ms frames sites lines memory_mb"
+    ),
     Part: stored_keys("kind name ms worst_ms worst_rank calls mb site"),
+    Frame: stored_keys("file line function digest"),
+    Site: stored_keys("metric name amount stack"),
 }
+_LISTS = {"parts": Part, "frames": Frame, "sites": Site}
 # GitHub and GitLab fold such files in a review. A merge keeps both sides' lines.
 _ATTRIBUTES = f"*{SUFFIX} linguist-generated gitlab-generated merge=union\n"
 
@@ -54,12 +59,13 @@ def load(
             stamp = stamp_of(*(store.entry(each, name, key) for each in (folder, profile.family)))
             try:
                 data = _own_line(path, key, lines, stamp)
-                parts = [dict(zip(LAYOUT[Part], row, strict=True)) for row in data["parts"]]
-                breakdown = from_plain(Breakdown, {**data, "parts": parts}, layout=LAYOUT)
-                return breakdown, folder == profile.name
+                for field, kind in _LISTS.items():
+                    rows = data.get(field, [])
+                    data[field] = [dict(zip(LAYOUT[kind], row, strict=True)) for row in rows]
+                return from_plain(Breakdown, data, layout=LAYOUT), folder == profile.name
             except BaselineError:
                 raise
-            except (RecbenchError, ValueError, LookupError, TypeError) as error:
+            except (RecbenchError, ValueError, LookupError, TypeError, AttributeError) as error:
                 raise _unreadable(path, f"the line of {key!r} is damaged ({error})") from None
     return None
 
@@ -99,7 +105,7 @@ def update(
     for key, change in changes.items():
         if change:
             data = to_plain(change[0], LAYOUT)
-            data["parts"] = [list(part.values()) for part in data["parts"]]
+            data |= {field: [[*row.values()] for row in data[field]] for field in _LISTS}
             changed[key] = [_encode([key, data, change[1]])]
     rewrite(folder, baseline_file, lambda lines: lines | changed)
 

@@ -108,4 +108,6 @@ def updated_entry(
         )
     state = _recorded_state(launches) if is_profile and not slowed else {}
     state = dict(old.machine) if old and keeps_timings else state
-    return Entry(metrics, plan_summary(first.result.plan), first.versions, first.workload, state)
+    window = first.watched.window if first.watched and not is_profile else None
+    plan = plan_summary(first.result.plan)
+    return Entry(metrics, plan, first.versions, first.workload, state, window or None)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from pytest_recbench._baselines.baseline_format import (
     BaselineFile,
@@ -74,6 +75,14 @@ class BaselinePair:
     def of_test(self, test: str) -> dict[str, Baseline]:
         """One for each measurement that the test has in either file."""
         return {key: self[key] for key in self._keys_by_test.get(test, ())}
+
+    def windows(self, test: str) -> dict[str, int]:
+        """Those of its recording, by the measurement's name, or "" for none."""
+        return {
+            unquote(key[len(test) + 1 :], errors="surrogatepass"): each.portable.window
+            for key, each in self.of_test(test).items()
+            if each.portable and each.portable.window
+        }
 
     @cached_property
     def _keys_by_test(self) -> dict[str, list[str]]:

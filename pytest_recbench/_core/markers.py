@@ -48,6 +48,7 @@ class Spec(NamedTuple):
     samples: int | None = None
     warmup: int | None = None
     steps: int | None = None
+    window: int | None = None
 
 
 def _world_size(what: str, value: object) -> int | list[int]:
@@ -81,6 +82,7 @@ _BENCHMARK_ARGUMENTS: _Readers = {
     "samples": validate.whole_number,
     "warmup": lambda what, value: validate.whole_number(what, value, least=0),
     "steps": validate.whole_number,
+    "window": validate.window,
 }
 _MARKERS = {"perf_benchmark": _BENCHMARK_ARGUMENTS, "multi_gpu": _PLACE_ARGUMENTS}
 

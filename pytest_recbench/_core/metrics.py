@@ -11,7 +11,8 @@ Verdict = Literal["regressed", "changed", "inconclusive", "new", "improved", "pa
 KINDS: tuple[Kind, ...] = ("exact", "timing")
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)  # worst first
 MISSING = "missing"  # no verdict, but the status of a benchmark that only the other side has
-MB = 2**20
+MAX_WINDOW = 10_000  # in steps
+KB, MB = 2**10, 2**20
 
 
 class Metric(NamedTuple):
@@ -24,19 +25,21 @@ class Metric(NamedTuple):
     definition: int = 1  # raise it when the way of measuring changes: verdicts become `changed`
     across_ranks: Literal["sum", "max"] = "sum"  # how an exact metric's ranks are combined
     rank_figure: str | None = None  # the ranks' figure behind it, if that has another name
-    is_memory: bool = False  # a peak: noise can only add to it, and on a GPU it is the allocator's
+    is_memory: bool = False  # noise can only add to it, so its least launch counts
+    is_peak: bool = False  # on a GPU it is the allocator's, and so depends on the hardware
     short_name: str | None = None  # for tables
 
     def belongs_to_profile(self, device: str) -> bool:
         """Whether the figure holds for one hardware profile only."""
-        return self.kind == "timing" or (self.is_memory and device != "cpu")
+        return self.kind == "timing" or (self.is_peak and device != "cpu")
 
 
-def _peak(name: str, tolerance: float, short_name: str, **more: Any) -> Metric:
-    return Metric(
-        name, "exact", "lower", tolerance, floor=1.0, is_memory=True, short_name=short_name, **more
-    )
+def _memory(name: str, tolerance: float, floor: float, short_name: str, **more: Any) -> Metric:
+    more = {"across_ranks": "max", "is_memory": True, "short_name": short_name, **more}
+    return Metric(name, "exact", "lower", tolerance, floor, **more)
 
+
+_LEAK_KB = 15.999  # a rise of 16 KB fails
 
 METRICS = {
     metric.name: metric
@@ -45,11 +48,29 @@ METRICS = {
         Metric("latency_p50_ms", "timing", "lower", 0.10, short_name="p50"),
         Metric("latency_p90_ms", "timing", "lower", None, min_steps=20, short_name="p90"),
         Metric("latency_p99_ms", "timing", "lower", None, min_steps=100, short_name="p99"),
-        _peak("memory_peak_mb", 0.02, "peak MB", across_ranks="max"),
-        _peak("memory_total_mb", 0.02, "total MB", rank_figure="memory_peak_mb"),
+        _memory("memory_peak_mb", 0.02, 1.0, "peak MB", is_peak=True),
+        _memory(
+            "memory_total_mb",
+            0.02,
+            1.0,
+            "total MB",
+            is_peak=True,
+            across_ranks="sum",
+            rank_figure="memory_peak_mb",
+        ),
+        _memory("setup_peak_mb", 0.10, 1.0, "set-up MB", is_peak=True),
+        _memory("memory_growth_kb", 0.0, _LEAK_KB, "growth KB"),
+        _memory("host_growth_kb", 0.0, _LEAK_KB, "host KB"),
+        _memory("garbage_mb", 0.02, 1.0, "garbage MB"),
+        Metric("host_syncs", "exact", "lower", 0.0, short_name="host syncs"),
         Metric("collective_calls", "exact", "lower", 0.0, short_name="collectives"),
         Metric("collective_mb", "exact", "lower", 0.02, short_name="sent MB"),
         Metric("operator_calls", "exact", "lower", None, short_name="operators"),
+        Metric(
+            "graph_breaks", "exact", "lower", 0.0, across_ranks="max", short_name="graph breaks"
+        ),
+        Metric("recompiles", "exact", "lower", 0.0, across_ranks="max", short_name="recompiles"),
+        Metric("python_lines", "exact", "lower", None, short_name="lines"),
     )
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import TypeVar
 
-from pytest_recbench._core.metrics import METRICS
+from pytest_recbench._core.metrics import MAX_WINDOW, METRICS
 from pytest_recbench.errors import RecbenchError
 
 ALL_TIMINGS = "*"
@@ -96,3 +96,10 @@ def tolerances(what: str, value: object) -> dict[str, float]:
         one_of(f"metric in {what}:", name, METRICS): fraction(f"{what} for {name}", share)
         for name, share in value.items()
     }
+
+
+def window(what: str, value: object) -> int:
+    steps = whole_number(what, value, least=0)
+    if steps > MAX_WINDOW:
+        raise RecbenchError(f"{what} must be at most {MAX_WINDOW:,}, not {steps:,}")
+    return steps

@@ -13,6 +13,7 @@ from pytest_recbench._ipc.rank_config import RankConfig
 from pytest_recbench.results import Measurement
 
 TURN = "its turn"  # the topic of the agreement in which ranks wait for the other side's ranks
+WATCHING = "watching a window of steps"  # an activity
 PEER_GONE = "another rank has left the test"
 
 KINDS: dict[str, type[Message]] = {}

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Known(NamedTuple):
+    """What an earlier launch has found out about one measurement."""
+
+    window: int
+    figures: tuple[Mapping[str, float], ...] = ()  # exact ones, by rank; they need no more watching
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,8 @@ class LaunchOptions:
     is_base: bool = False
     verifies: bool = False  # the ranks of both sides check which code they have loaded
     trees: str | None = None  # a file that says where each side's code is
+    known: Mapping[str, Known] = field(default_factory=dict)  # by name, or "" for none
+    watches: bool = True  # False: the test cannot run as many steps as a window takes
 
 
 @dataclass(frozen=True)

@@ -5,38 +5,32 @@ from __future__ import annotations
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from pytest_recbench._core.metrics import METRICS
 from pytest_recbench._core.text import number
-from pytest_recbench.results import Breakdown, Part
+from pytest_recbench._judge.cause import Cause, CauseKind
+from pytest_recbench._judge.edits import Diff, Edits, Place
+from pytest_recbench._judge.exact_causes import exact_causes
+from pytest_recbench._judge.site_changes import SiteChange, Stack, site_changes
+from pytest_recbench.results import COLLECTOR, Breakdown, Part
 
 _SHOWN = 5
 _LEAST_SHARE_OF_STEP = 0.03
 _LEAST_SHARE_OF_GROWTH = 0.12
 _LEAST_MB = 0.5
+_SHARE_FOR_AN_EDITED_LINE = 0.25  # of the largest cause; with this much, it comes first
 _PARTS_FOR_A_SCALE = 5
 # How much a part's time moves by itself: between two runs, and between neighbouring turns.
 _NOISE_APART, _NOISE_IN_TURNS = 0.3, 0.1
-
-
-@dataclass(frozen=True)
-class Cause:
-    kind: Literal["operator", "collective", "function", "straggler", "memory", "plan", "versions"]
-    name: str
-    detail: str
-    ms: float | None = None  # added to a step, while it was broken down
-    mb: float | None = None
-
-    def __str__(self) -> str:
-        label = f"{self.kind} {self.name}" if self.name else self.kind
-        return f"{label}: {self.detail}"
 
 
 class _Candidate(NamedTuple):
     cause: Cause
     score: float
     does_more: bool = True  # False: the same calls take longer, as after an upgrade
+    is_edited: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,12 @@ class Comparison:
     before: Breakdown
     in_turns: bool  # both were taken side by side
     has_times: bool = True  # False: they come from different hardware
+    diff: Diff | None = None
+    measured_ms: float | None = None  # what the timed steps have gained
+
+    @cached_property
+    def edits(self) -> Edits:
+        return Edits(self.now, self.before, self.diff)
 
     def candidates(self, regressed: Collection[str]) -> list[_Candidate]:
         """`regressed` are the metrics to explain; a candidate scores by its share in them."""
@@ -52,7 +52,8 @@ class Comparison:
         traffic = any(name.startswith("collective_") for name in regressed)
         counts = "operator_calls" in regressed
         has_timing = any(n not in METRICS or METRICS[n].kind == "timing" for n in regressed)
-        added = self._added_ms() if self.has_times else {}
+        has_timing = self.has_times and (has_timing or not regressed)
+        added = self._added_ms() if has_timing else {}
         total_ms = sum(added.values())
         held = [a - b for a, b in zip(self.now.held_mb, self.before.held_mb, strict=False)]
         old = {(part.kind, part.name): part for part in self.before.parts}
@@ -65,7 +66,7 @@ class Comparison:
         for part, was in pairs:
             ms, mb = added.get(part.name, 0.0), _added_mb(part, was)
             does_more = _does_more(part, was)
-            score = ms and ms / total_ms * (1 if has_timing or not regressed else 0.25)
+            score = ms and ms / total_ms
             if part.kind == "collective" and does_more:
                 score += 1.0 if traffic else 0.01
             elif part.kind == "operator" and memory and mb >= max(_LEAST_MB, 0.1 * total_mb):
@@ -73,12 +74,19 @@ class Comparison:
             elif part.kind == "operator" and counts and (not was or part.calls > was.calls):
                 score += 0.5
             if score:
-                found.append(_Candidate(self._cause(part, was, ms), score, does_more))
+                place = self._place(part, was)
+                cause = self._cause(part, was, ms, total_ms, place)
+                found.append(_Candidate(cause, score, does_more, place.is_edited))
         if waiting := added.get("", 0.0):
-            detail = f"+{number(waiting)} ms a step of waiting on every rank, for the same calls"
-            found.append(
-                _Candidate(Cause("collective", "", detail, waiting), waiting / total_ms, False)
-            )
+            place, ms = self._slowest_line(), self._within_measured(waiting, total_ms)
+            facts = [
+                f"+{number(ms)} ms a step of waiting on every rank, for the same calls",
+                place.text,
+            ]
+            cause = Cause("collective", "", ", ".join(filter(None, facts)), ms, where=place.where)
+            found.append(_Candidate(cause, waiting / total_ms, False, place.is_edited))
+        if has_timing:
+            found += self._other_lines({each.cause.where for each in found})
         if memory and max(held, default=0) >= _LEAST_MB:
             rank = held.index(max(held))
             detail = (
@@ -87,10 +95,11 @@ class Comparison:
             )
             cause = Cause("memory", "", detail, mb=max(held))
             found.append(_Candidate(cause, max(sum(held), max(held)) / max(total_mb, max(held))))
-        found.sort(key=lambda candidate: -candidate.score)
-        return self._with_straggler(found) if self.has_times else found
+        least = _SHARE_FOR_AN_EDITED_LINE * max((each.score for each in found), default=0)
+        found.sort(key=lambda each: (not (each.is_edited and each.score >= least), -each.score))
+        return self._with_straggler(found) if has_timing else found
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """How much slower the parts have become in general, which is the machine's doing."""
         least = 0.005 * _step_ms(self.before)
@@ -153,16 +162,84 @@ class Comparison:
             return found
         own = {p.name for p in self.now.parts if p.worst_rank == rank and p.kind != "collective"}
         place = next((n for n, s in enumerate(found) if s.cause.ms and s.cause.name in own), None)
-        detail = (
-            f"its own work grew by {number(growth[rank])} ms a step, and the others wait for it"
-        )
+        ms = self._within_measured(growth[rank], growth[rank])
+        detail = f"its own work grew by {number(ms)} ms a step, and the others wait for it"
         if place is not None:
             detail += f"; most of that is in {found[place].cause.name}"
-        straggler = _Candidate(Cause("straggler", f"rank {rank}", detail, growth[rank]), 0)
+        where = (self._slowest_line() if place is None else found[place].cause).where
+        straggler = _Candidate(Cause("straggler", f"rank {rank}", detail, ms, where=where), 0)
         place = len(found) if place is None else place
         return [*found[:place], straggler, *found[place:]]
 
-    def _cause(self, part: Part, was: Part | None, ms: float) -> Cause:
+    @cached_property
+    def _slower_lines(self) -> list[SiteChange]:
+        lines = site_changes("time", self.now, self.before, self.scale)
+        step_ms = sum(line.before for line in lines)
+        least = _LEAST_SHARE_OF_GROWTH * sum(max(line.added, 0) for line in lines)
+        least = max(least, _LEAST_SHARE_OF_STEP * step_ms, 1e-4)
+        slower = [line for line in lines if line.added > max(least, self._noise * line.before)]
+        return slower if self.before.sites else []
+
+    def _slowest_line(self, function: str | None = None) -> Place:
+        lines = [
+            line
+            for line in self._slower_lines
+            if line.users and f".{function}".endswith(f".{line.users[0].function}")
+        ]
+        lines = lines or self._slower_lines
+        return self.edits.place(lines[0].stacks) if lines else Place()
+
+    def _place(self, part: Part, was: Part | None) -> Place:
+        if part.kind == "function":
+            return self._slowest_line(part.name)
+        counts = "collective_calls" if part.kind == "collective" else "operator_calls"
+        has_more_calls = self.before.sites and (was is None or part.calls > was.calls)
+        times, calls = (
+            [
+                site
+                for site in site_changes(metric, self.now, self.before, scale)
+                if site.name == part.name and site.added > 0
+            ]
+            for metric, scale in (("operator_time", self.scale), (counts, 1.0))
+        )
+        if has_more_calls:
+            busier = {site.stacks[-1] for site in calls}
+            times = [site for site in times if site.stacks[-1] in busier] or calls or times
+        places = [
+            self.edits.place(site.stacks) for site in times if site.added > times[0].added / 4
+        ]
+        return next(
+            (place for place in places if place.is_edited), places[0] if places else Place()
+        )
+
+    def _other_lines(self, named: Collection[str | None]) -> Iterator[_Candidate]:
+        """Those whose time is spread over many functions, or goes to the cycle collector."""
+        total_ms = sum(line.added for line in self._slower_lines)
+        for line in self._slower_lines:
+            place = self.edits.place(line.stacks)
+            if line.name == COLLECTOR or place.where not in named:
+                ms = self._within_measured(line.added, total_ms)
+                facts = [f"+{number(ms)} ms a step", *self._share(ms), place.text]
+                kind: CauseKind = "garbage" if line.name == COLLECTOR else "line"
+                name = "collection" if line.name == COLLECTOR else ""
+                cause = Cause(kind, name, ", ".join(filter(None, facts)), ms, where=place.where)
+                # A part that was named says more than a line of the same size.
+                yield _Candidate(
+                    cause, 0.9 * line.added / total_ms, not line.before, place.is_edited
+                )
+
+    def _within_measured(self, ms: float, total_ms: float) -> float:
+        """Watching slows Python down, so the causes can add up to more than the timed change."""
+        return ms * min(1, self.measured_ms / total_ms) if self.measured_ms and ms else ms
+
+    def _share(self, ms: float) -> Iterator[str]:
+        if self.measured_ms and ms:
+            yield f"{ms / self.measured_ms:.0%} of the change"
+
+    def _cause(
+        self, part: Part, was: Part | None, ms: float, total_ms: float, place: Place
+    ) -> Cause:
+        ms = self._within_measured(ms, total_ms)
         facts = [f"+{number(ms)} ms a step"] if ms else []
         if was is None:
             facts.append(_calls(part) + ("" if part.kind == "function" else " (none before)"))
@@ -174,16 +251,15 @@ class Comparison:
         if mb >= _LEAST_MB or (mb and part.kind == "collective"):
             verb = "sends" if part.kind == "collective" else "allocates"
             facts.append(f"{verb} {number(mb)} MB more")
-        return Cause(
-            part.kind, part.name, ", ".join([*facts, *_site(part)]), ms or None, mb or None
-        )
+        facts += [*self._share(ms), *([place.text] if place.text else _site(part))]
+        return Cause(part.kind, part.name, ", ".join(facts), ms or None, mb or None, place.where)
 
 
 def rank_causes(
     comparison: Comparison | None, regressed: Collection[str], context: Mapping[str, Sequence[str]]
 ) -> tuple[Cause, ...]:
     """`context` has the differences in "plan" and in "versions". Empty: nothing stands out."""
-    candidates = comparison.candidates(regressed) if comparison else []
+    candidates = _candidates(comparison, regressed) if comparison else []
     causes = [candidate.cause for candidate in candidates]
     if versions := context.get("versions"):
         # An upgrade is the root of calls that merely got slower, but hardly of new ones.
@@ -191,13 +267,42 @@ def rank_causes(
         causes.insert(min(place, _SHOWN - 2), Cause("versions", "", "; ".join(versions)))
     if plan := context.get("plan"):
         more = f"; and {len(plan) - 1} more" if len(plan) > 1 else ""
-        causes.insert(0, Cause("plan", "", plan[0] + more))
+        where = next((cause.where for cause in causes if cause.where), None)
+        causes.insert(0, Cause("plan", "", plan[0] + more, where=where))
     return tuple(causes[:_SHOWN])
 
 
-def largest_parts(breakdown: Breakdown, by_memory: bool) -> tuple[Cause, ...]:
+def _candidates(comparison: Comparison, regressed: Collection[str]) -> list[_Candidate]:
+    exact = _exact(regressed)
+    found, unexplained = [], set(regressed)
+    if exact and comparison.before.sites:  # a released version has stored none
+        causes = exact_causes(exact, comparison.now, comparison.before, comparison.edits)
+        found = [_Candidate(cause, 1.0) for cause in causes]
+        unexplained -= exact if found else set()
+    if unexplained or not regressed:
+        named = {(each.cause.kind, each.cause.name, each.cause.where) for each in found}
+        others = comparison.candidates(unexplained)
+        others = [
+            each
+            for each in others
+            if (each.cause.kind, each.cause.name, each.cause.where) not in named
+        ]
+        # Time gets a place among the first, beside the counts that explain it.
+        found = [*found[: _SHOWN - 2], *others, *found[_SHOWN - 2 :]]
+    return found
+
+
+def _exact(metrics: Collection[str]) -> set[str]:
+    return {name for name in metrics if name in METRICS and METRICS[name].kind == "exact"}
+
+
+def largest_parts(breakdown: Breakdown, regressed: Collection[str]) -> tuple[Cause, ...]:
     """For a step that has nothing to be compared with."""
-    if by_memory:
+    edits, exact = Edits(breakdown, None), _exact(regressed)
+    sites = exact_causes(exact, breakdown, None, edits)
+    if sites:
+        return tuple(sites[:_SHOWN])
+    if exact and exact == set(regressed):
         held = max(breakdown.held_mb)
         causes = [Cause("memory", "", f"a rank holds {number(held)} MB between steps", mb=held)]
         for part in breakdown.parts:
@@ -209,10 +314,23 @@ def largest_parts(breakdown: Breakdown, by_memory: bool) -> tuple[Cause, ...]:
     causes = [Cause("collective", "", f"{number(waiting)} ms a step of waiting", waiting)]
     for part in breakdown.parts:
         if part.kind != "collective":
-            facts = [f"{number(part.worst_ms)} ms a step", _calls(part), *_site(part)]
-            causes.append(Cause(part.kind, part.name, ", ".join(facts), part.worst_ms))
+            place = edits.place(_largest_site(breakdown, part))
+            facts = [f"{number(part.worst_ms)} ms a step", _calls(part)]
+            facts += [place.text] if place.text else _site(part)
+            causes.append(
+                Cause(part.kind, part.name, ", ".join(facts), part.worst_ms, where=place.where)
+            )
     timed = [cause for cause in causes if cause.ms]
     return tuple(sorted(timed, key=lambda cause: -(cause.ms or 0))[:_SHOWN])
+
+
+def _largest_site(breakdown: Breakdown, part: Part) -> list[Stack]:
+    if part.kind == "function":
+        lines = site_changes("time", breakdown, None)
+        found = (s for s in lines if s.users and part.name.endswith(f".{s.users[0].function}"))
+    else:
+        found = (s for s in site_changes("operator_time", breakdown, None) if s.name == part.name)
+    return next((site.stacks for site in found), [])
 
 
 def _step_ms(breakdown: Breakdown) -> float:

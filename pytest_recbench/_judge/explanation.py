@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_recbench._core.metrics import RATIOS
-from pytest_recbench._judge.causes import Cause, Comparison, largest_parts, rank_causes
+from pytest_recbench._judge.cause import Cause
+from pytest_recbench._judge.causes import Comparison, largest_parts, rank_causes
+from pytest_recbench._judge.edits import Diff
+from pytest_recbench._judge.flame import FlameBox, flame_graph
 from pytest_recbench._judge.verdicts import Judgement
 from pytest_recbench.results import Breakdown, Measurement
 
 _NOTABLE_SCALE = 1.1
+_LARGEST = "The largest parts of the step"
 
 
 class Reference(NamedTuple):
@@ -19,6 +23,7 @@ class Reference(NamedTuple):
     breakdown: Breakdown
     in_turns: bool = False
     has_times: bool = True
+    diff: Diff | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Explanation:
     title: str
     causes: tuple[Cause, ...]
     remark: str | None = None
+    flame: tuple[FlameBox, ...] = ()
 
     @property
     def lines(self) -> list[str]:
@@ -59,14 +65,26 @@ def explain(
         comparison = Comparison(now, first.breakdown, in_turns=True)
         causes = rank_causes(comparison, (), {})
         remark = None if causes else "Nothing stands out."
-        return Explanation(f"What it adds to {measurement.variant_of!r}", causes, remark)
+        flame = flame_graph(now, first.breakdown)
+        return Explanation(f"What it adds to {measurement.variant_of!r}", causes, remark, flame)
     if reference is None or not (regressed or _has_slowed(judgement)):
-        by_memory = bool(regressed) and all(name.startswith("memory_") for name in regressed)
-        causes = (*rank_causes(None, regressed, context), *largest_parts(now, by_memory))
+        causes = (*rank_causes(None, regressed, context), *largest_parts(now, regressed))
         remark = "There is no earlier breakdown to compare with." if regressed else None
-        return Explanation("The largest parts of the step", causes, remark) if causes else None
-    comparison = Comparison(now, reference.breakdown, reference.in_turns, reference.has_times)
+        return Explanation(_LARGEST, causes, remark, flame_graph(now, None)) if causes else None
+    before = reference.breakdown
+    comparison = Comparison(
+        now,
+        before,
+        reference.in_turns,
+        reference.has_times,
+        reference.diff,
+        _added_ms(judgement, measurement),
+    )
     causes = rank_causes(comparison, regressed, context)
+    flame = flame_graph(now, before if reference.has_times and before.sites else None)
+    if not causes and judgement.breaks_a_limit:
+        remark = f"Nothing stands out against {reference.label}."
+        return Explanation(_LARGEST, largest_parts(now, regressed), remark, flame)
     remark = None
     if not causes:
         remark = "Nothing stands out."
@@ -74,7 +92,21 @@ def explain(
             remark += (
                 f" Most parts are about {comparison.scale - 1:.0%} slower, as on a slower machine."
             )
-    return Explanation(f"Likely causes, against {reference.label}", causes, remark)
+    return Explanation(f"Likely causes, against {reference.label}", causes, remark, flame)
+
+
+def _added_ms(judgement: Judgement, measurement: Measurement) -> float | None:
+    """What a timed step has gained: in the median or, if that is more, in the mean."""
+    samples = measurement.workload.get("samples", 0)
+    samples = sum(samples) if isinstance(samples, list) else samples * judgement.result.world_size
+    added = [0.0]
+    for check in judgement.checks:
+        if check.measured and check.change is not None and check.change > -1:
+            if check.metric == "latency_p50_ms":
+                added.append(check.measured * check.change / (1 + check.change))
+            elif check.metric == "qps":
+                added.append(-1e3 * samples / check.measured * check.change)
+    return max(added) or None
 
 
 def _has_slowed(judgement: Judgement) -> bool:

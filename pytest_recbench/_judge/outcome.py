@@ -38,6 +38,7 @@ class Before:
     metrics: Mapping[str, float]
     step_ms: tuple[float, ...] = ()
     rank_memory_mb: tuple[float, ...] = ()
+    memory_mb: tuple[tuple[int, float], ...] = ()  # as in `Watched`
 
     @classmethod
     def of_launches(cls, launches: Sequence[Measurement]) -> Before | None:
@@ -46,7 +47,10 @@ class Before:
         series = Series.of(launches)
         result = series.measurement.result
         memory = tuple(r.memory_peak_mb for r in result.ranks if r.memory_peak_mb is not None)
-        return cls(result.metrics, series.slowest_steps_ms, memory)
+        watched = series.measurement.watched
+        return cls(
+            result.metrics, series.slowest_steps_ms, memory, watched.memory_mb if watched else ()
+        )
 
     @classmethod
     def of_baseline(cls, baseline: Baseline, reference: Reference | None) -> Before | None:
@@ -57,7 +61,8 @@ class Before:
             if stored.value is not None
         }
         steps = reference.breakdown.step_ms if reference and reference.has_times else ()
-        return cls(metrics, steps) if metrics else None
+        memory_mb = reference.breakdown.memory_mb if reference else ()
+        return cls(metrics, steps, memory_mb=memory_mb) if metrics else None
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,8 @@ class BenchmarkOutcome:
     baselines: str = ""  # their folder, relative to the rootdir
     is_smoke: bool = False
     reason: str | None = None  # for which there are no figures
+    root: str = "."  # the rootdir, from the root of its repository
+    line: int = 1  # of the test in its file
     accepted_by: str | None = None  # the pattern of --recbench-accept that lets it be missing
     params: Mapping[str, Any] = field(default_factory=dict)  # the test's, as JSON's single values
     in_turns: bool = False  # kept by `recbench compare`, which gives it another `base`

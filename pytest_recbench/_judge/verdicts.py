@@ -10,7 +10,7 @@ from pytest_recbench._aggregate.launches import by_metric, stack_launches
 from pytest_recbench._baselines.baseline_format import Entry, Stored
 from pytest_recbench._baselines.entries import plan_summary, typed_only, updated_entry
 from pytest_recbench._baselines.store import Baseline
-from pytest_recbench._core.metrics import KINDS, RATIOS, VERDICTS, Limit, Metric, Verdict
+from pytest_recbench._core.metrics import KINDS, METRICS, RATIOS, VERDICTS, Limit, Metric, Verdict
 from pytest_recbench._judge import checks, machine_state
 from pytest_recbench._judge.checks import Check
 from pytest_recbench._judge.launch_figures import LaunchFigures
@@ -34,6 +34,7 @@ class Judgement:
     plan_changes: tuple[str, ...] = ()
     is_reference: bool = False  # other variants' ratios were judged against this one
     doubts: tuple[str, ...] = ()  # about the machine, beside a suspicious timing
+    unrecorded: tuple[str, ...] = ()  # gated metrics that the baseline lacks, as an older one does
 
     @property
     def verdict(self) -> Verdict | None:
@@ -71,6 +72,7 @@ def judge(
     all_figures = by_metric([launch.result.metrics for launch in launches])
     found: list[Check] = []
     changes: list[str] = []
+    unrecorded: list[str] = []
     for metric in (baseline.own_metrics() | first.definitions).values():
         entry = baseline.home_of(metric) or Entry()
         stored = entry.metrics.get(metric.name, Stored())
@@ -101,6 +103,10 @@ def judge(
         if change:
             continue
         check, reasons = _comparison(launched, launches, entry, rules, base)
+        is_built_in = metric.kind == "exact" and metric.name in METRICS
+        if check and check.verdict == "new" and is_built_in and _has_exact_figures(entry):
+            check = None  # an upgrade that adds a metric must fail nobody
+            unrecorded.append(metric.name)
         found += filter(None, [check])
         changes += reasons
     worst = min((check.verdict for check in found), key=VERDICTS.index, default=None)
@@ -117,6 +123,14 @@ def judge(
         tuple(dict.fromkeys(x for entry in baseline.entries for x in _new_plan(entry, first))),
         first.anchors_limits and gate_timings,
         tuple(machine_state.describe(launches, recorded) if is_suspicious else ()),
+        tuple(unrecorded),
+    )
+
+
+def _has_exact_figures(entry: Entry) -> bool:
+    return any(
+        name in METRICS and METRICS[name].kind == "exact" and stored.value is not None
+        for name, stored in entry.metrics.items()
     )
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pytest_recbench._core.resources import Allocation
 from pytest_recbench._ipc.connection import Connection, wait
 from pytest_recbench._ipc.messages import StartRanks
-from pytest_recbench._ipc.rank_config import LaunchOptions, RankConfig
+from pytest_recbench._ipc.rank_config import Known, LaunchOptions, RankConfig
 from pytest_recbench._launch.placement import Placement
 from pytest_recbench._launch.rank_group import Launch, RankGroup
 from pytest_recbench._launch.starter import RankStarter
@@ -40,6 +40,7 @@ class Request:
     timeout: float
     options: LaunchOptions = field(default_factory=LaunchOptions)
     base_ranks: BaseRanks | None = None
+    base_known: Mapping[str, Known] = field(default_factory=dict)  # in place of `options.known`
 
 
 class Launcher:
@@ -75,7 +76,7 @@ class Launcher:
             groups = [RankGroup(configs, self.starter.start(configs), request.timeout)]
             live.callback(groups[OURS].stop)
             if base_ranks := request.base_ranks:
-                options = replace(request.options, is_base=True)
+                options = replace(request.options, is_base=True, known=request.base_known)
                 configs = self._configs(
                     replace(request, test=base_ranks.test, options=options), allocations
                 )

@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, Protocol
 
 
@@ -23,6 +24,9 @@ class Adapter(Protocol):
 
     def plan_of(self, modules: Iterable[Any]) -> dict[str, dict[str, Any]]:
         """The sharding, kernel and ranks of each table in these sharded modules."""
+
+    def reads_the_host(self, code: CodeType) -> bool:
+        """Whether the tensors that this function reads are on the host, also in a GPU job."""
 
     def versions(self) -> dict[str, str]: ...
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -16,14 +17,19 @@ from pytest_recbench._core.loaded_modules import loaded_modules
 from pytest_recbench._core.metrics import MB
 from pytest_recbench._ipc.peers import Peers
 from pytest_recbench._measure import torch_internals
+from pytest_recbench._measure.call_sites import Stack, current_stack
+from pytest_recbench._measure.collector import collector_off
 from pytest_recbench._measure.devices.base import Device
 from pytest_recbench._measure.function_times import FunctionTimes
+from pytest_recbench._measure.line_times import LineTimes
+from pytest_recbench._measure.metrics.base import Key
 from pytest_recbench._measure.operators import is_wait, new_bytes, payload_bytes
 from pytest_recbench._measure.step import Step, whole
-from pytest_recbench._measure.timing import collector_paused
+from pytest_recbench.results import COLLECTOR
 
-ROUNDS = 5
-
+_ROUNDS = 5
+_ROUNDS_OF_A_LONG_PERIOD = 2
+_LONG_PERIOD = 20
 _ROUND_MS = 50
 _MOST_STEPS_IN_A_ROUND = 50
 _SENT_FUNCTIONS = 60
@@ -44,26 +50,52 @@ _Key = tuple[str, str]  # kind and name
 class BreakdownRecorder:
     """Breaks one step down, a round at a time. Each part counts with its median over the rounds."""
 
-    def __init__(self, step: Step, step_ms: float, device: Device, peers: Peers) -> None:
+    def __init__(
+        self, step: Step, step_ms: float, period: int, device: Device, peers: Peers
+    ) -> None:
         fitting = min(_ROUND_MS / max(step_ms, 1e-6), _MOST_STEPS_IN_A_ROUND)
-        self._count = whole(fitting, step.cycle)
+        self._count = whole(fitting, period)
+        self._wanted = _ROUNDS if period < _LONG_PERIOD else _ROUNDS_OF_A_LONG_PERIOD
         self._step = step
         self._device = device
         self._peers = peers
         self._rounds: list[_Round] = []
 
+    @property
+    def wants_more(self) -> bool:
+        return len(self._rounds) < self._wanted
+
     def run_round(self) -> None:
-        step, this = self._step, _Round(self._device)
-        with collector_paused(), step.lazy.watching():
-            for number in range(self._count):
-                step.prepare()
-                if number == 0 or step.setup:
-                    self._device.synchronize()
-                    self._peers.barrier()
-                this.run(step)
-            self._device.synchronize()
+        """The steps run twice: lines are timed apart, because they need far less watching."""
+        this, lines = _Round(self._device), LineTimes()
+        with self._step.lazy.watching(), torch_internals.backward_on_this_thread():
+            self._run_steps(lines.run)
+            with collector_off():
+                self._run_steps(this.run)
         this.finish()
+        this.by_site.update(lines.ns())
         self._rounds.append(this)
+
+    def times_by_site(self) -> dict[Key, float]:
+        """In ms a step. A collection is too rare for a median."""
+        keys = {key for each in self._rounds for key in each.by_site}
+        return {
+            key: (statistics.fmean if key.name == COLLECTOR else statistics.median)(
+                [each.by_site[key] for each in self._rounds]
+            )
+            / self._count
+            / 1e6
+            for key in keys
+        }
+
+    def _run_steps(self, run: Callable[[Step], None]) -> None:
+        for number in range(self._count):
+            self._step.prepare()
+            if number == 0 or self._step.setup:
+                self._device.synchronize()
+                self._peers.barrier()
+            run(self._step)
+        self._device.synchronize()
 
     def result(self) -> RankBreakdown:
         def per_step(tally: str, key: _Key) -> float:
@@ -84,10 +116,13 @@ class BreakdownRecorder:
         ]
         shares.sort(key=lambda share: -share.ms)
         functions = [share for share in shares if share.kind == "function"]
+        gc.collect()
+        self._device.start_peak(())
+        held = self._device.stop_peak() or 0
         return RankBreakdown(
             sum(share.ms for share in shares if share.kind != "collective"),
             per_step("ns", _WAIT) / 1e6 + sum(s.ms for s in shares if s.kind == "collective"),
-            self._device.peak_bytes(lambda: None, ()) / MB,
+            held / MB,
             [share for share in shares if share.kind != "function"] + functions[:_SENT_FUNCTIONS],
         )
 
@@ -98,8 +133,9 @@ class _Round:
         self.calls: Counter[_Key] = Counter()
         self.bytes: Counter[_Key] = Counter()
         self.sites: defaultdict[_Key, Counter[str]] = defaultdict(Counter)
+        self.by_site: Counter[Key] = Counter()
         self._device = device
-        self._spans: list[tuple[_Key, str, Any, Any]] = []
+        self._spans: list[tuple[_Key, str, Stack, Any, Any]] = []
         self._operators = torch_internals.intercepting_operators(self._run_operator)
         self._functions = FunctionTimes(self._outside_operators)
         self._inside_ns = 0
@@ -111,11 +147,12 @@ class _Round:
             step.run()
 
     def finish(self) -> None:
-        for key, site, start, end in self._spans:
+        for key, site, stack, start, end in self._spans:
             elapsed = self._device.between(start, end)
             self.ns[key] += elapsed
             if key != _WAIT:
                 self.sites[key][site] += elapsed + 1
+                self.by_site[Key("operator_time", key[1], stack)] += elapsed
         self._spans = []
         own_ns: Counter[CodeType] = Counter()
         for (code, builtin), ns in self._functions.ns.items():
@@ -163,7 +200,7 @@ class _Round:
         key = _WAIT if is_wait(func) else ("operator" if payload is None else "collective", name)
         self.calls[key] += 1
         self.bytes[key] += new_bytes(args, kwargs, result) if payload is None else payload
-        self._spans.append((key, next(_callers(), ""), *span))
+        self._spans.append((key, next(_callers(), ""), current_stack(), *span))
         if payload is not None and torch_internals.is_in_backward():
             self._backward_communicates = True
 

@@ -1,89 +1,200 @@
-"""The pass that reads no clock. It comes first, so its step numbers are the same in every run."""
+"""The passes that read no clock. They come first, so their step numbers are alike in every run."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import os
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+import tracemalloc
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
-import torch
-
+from pytest_recbench._aggregate import steady
 from pytest_recbench._core import linux
-from pytest_recbench._core.metrics import MB
+from pytest_recbench._core.clock import Clock
+from pytest_recbench._core.metrics import KB, MB
+from pytest_recbench._core.text import number
+from pytest_recbench._ipc.messages import WATCHING
 from pytest_recbench._ipc.peers import Peers
-from pytest_recbench._measure import gloo_threads, torch_internals
+from pytest_recbench._measure import gloo_threads, host_estimate, host_memory, torch_internals
+from pytest_recbench._measure.call_sites import Stack
+from pytest_recbench._measure.compiled_code import CompiledCode
 from pytest_recbench._measure.devices.base import Device
-from pytest_recbench._measure.metrics import WATCHERS
-from pytest_recbench._measure.operators import storages_of, tensors_in
+from pytest_recbench._measure.memory_sites import MemorySites
+from pytest_recbench._measure.metrics.base import Key
+from pytest_recbench._measure.peaks import peak_bytes
 from pytest_recbench._measure.step import Step, whole
-from pytest_recbench._measure.timing import collector_paused
+from pytest_recbench._measure.window import (
+    AFFORDABLE,
+    Window,
+)
+from pytest_recbench.results import FULL_WINDOW, Watched
 
 # Lazy set-up is over by then: DistributedDataParallel rebuilds its buckets in the third step.
 _FIRST_STEPS = 3
-_MEMORY_ROUNDS = 3
+_MOST_FIRST_STEPS = 20  # while each of them compiles
+# The longest period that is looked for, by the seconds that a step may take for it.
+_WINDOWS = ((0.1, FULL_WINDOW), (0.5, 20), (2, 5), (math.inf, 2))
+_KEPT_LEVELS = 100
+_COMPARED_AFTER_TIMING = ("host_syncs", "collective_calls", "operator_calls")
 
 
-def exact_figures(step: Step, device: Device, peers: Peers, memory: bool) -> dict[str, float]:
-    peers.announce("running the first steps")
-    for _ in range(whole(_FIRST_STEPS, step.cycle)):
+class ExactPass:
+    """One step's exact figures on one rank. Call `run_first_steps`, and then `measure`."""
+
+    def __init__(self, step: Step, device: Device, peers: Peers) -> None:
+        self.figures: dict[str, float] = {}
+        self.counts: dict[Key, float] = {}  # the same, by call site
+        self.notes: list[str] = []
+        self.watched: Watched | None = None
+        self.window: Window | None = None
+        self.host_sites: Counter[Stack] = Counter()  # bytes a step
+        self.spent_ns = 0
+        self.calls_the_collector = False
+        self._step = step
+        self._device = device
+        self._peers = peers
+        self._compiled = CompiledCode()
+        self._quickest_ns = math.inf
+
+    def run_first_steps(self) -> None:
+        step, count = self._step, 0
+        self._peers.announce("running the first steps")
+        while count < _FIRST_STEPS or (self._quickest_ns == math.inf and count < _MOST_FIRST_STEPS):
+            times = [self._first_step() for _ in range(whole(1 if count else 3, step.cycle))]
+            count += len(times)
+            ranks = self._peers.agree(f"the end of step {count}", times)
+            slowest = (max(each) for each in zip(*ranks, strict=True) if None not in each)
+            self._quickest_ns = min(slowest, default=math.inf)
+
+    def measure(self, longest: int | None, memory: bool, sites: MemorySites | None) -> None:
+        step, peers, started = self._step, self._peers, Clock.now_ns()
+        if longest is None:
+            longest = next(n for seconds, n in _WINDOWS if self._quickest_ns <= seconds * 1e9)
+        peers.announce(WATCHING if longest else "counting operators and memory")
+        window = self.window = Window(step, self._device, peers, longest, sites)
+        peers.barrier()  # starts the barrier's threads, which must not inherit what follows
+        with _prompt_frees():
+            with self._compiled.watching():
+                window.watch()
+            self._count(window)
+            period = math.lcm(*peers.agree("the period of the steps", window.period()))
+            if memory:
+                self._measure_peak(window, period)
+        if longest:
+            self._measure_growth(window, period, sites is not None)
+        step.lazy.stop_needless_search()
+        is_plain = all(window.periods()) and period == step.cycle and not self.notes
+        is_plain &= len(window.steps) <= 2 * window.longest and not window.calls_the_collector
+        is_plain &= max(window.levels) - min(window.levels) < MB
+        own = [is_plain, window.calls_the_collector, _thinned(window.levels)]
+        plain, collects, levels = zip(*peers.agree("the end of the window", own), strict=True)
+        self.calls_the_collector = any(collects)
+        self.watched = Watched(
+            longest,
+            len(window.steps),
+            period if period <= 2 * window.longest else step.cycle,
+            all(plain),
+            tuple(map(tuple, max(levels, key=lambda each: (each[-1][1] - each[0][1], each[0][1])))),
+        )
+        self.spent_ns = Clock.now_ns() - started
+
+    def take_over(self, window: int, figures: Mapping[str, float]) -> None:
+        """In place of `measure`, for a launch that only has to confirm a timing."""
+        self.figures = dict(figures)
+        self.watched = Watched(window, 0, self._step.cycle, is_plain=True)
+        self._step.lazy.stop_needless_search()
+
+    def count_again(self) -> list[str]:
+        """After the timing: a note if the steps no longer do what was counted."""
+        window, step = self.window, self._step
+        if window is None or window.is_single or window.was_cut_short:
+            return []
+        steps = window.count_again(step.period)
+        if not all(window.periods()):
+            return []
+        for metric in _COMPARED_AFTER_TIMING:
+            known, now = (
+                [sum(n for key, n in each.items() if key.metric == metric) for each in amounts]
+                for amounts in (window.steps[-window.longest :], steps)
+            )
+            if new := sorted(set(now) - set(known)):
+                return [
+                    f"The steps changed after the {len(window.steps)} that were watched, so the "
+                    f"exact metrics may not describe those that were timed: a later step has "
+                    f"{metric} of {number(new[-1])} on one rank, which no watched step had. "
+                    "Bring the test to its steady state first, or give a longer window=."
+                ]
+        return []
+
+    def _first_step(self) -> int | None:
+        """Its time, or None if it compiled."""
+        step, compilations = self._step, torch_internals.compilations()
+        torch_internals.keep_compilation_records()
         with step.lazy.watching():  # anew each time, for a step that imports TorchRec itself
+            started = Clock.now_ns()
             step.prepare()
             step.run()
+            self._device.synchronize()
+            elapsed = Clock.now_ns() - started
         gc.collect()
+        return elapsed if torch_internals.compilations() == compilations else None
 
-    peers.announce("counting operators and memory")
-    totals = {name: 0.0 for kind in WATCHERS for name in kind.metrics}
-    used: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+    def _count(self, window: Window) -> None:
+        compiled, notes = self._compiled.findings()
+        self.counts = window.means() | compiled
+        self.notes += notes
+        for metric in (*window.metrics, "graph_breaks", "recompiles"):
+            amounts = (amount for key, amount in self.counts.items() if key.metric == metric)
+            self.figures[metric] = math.fsum(amounts)
+        if window.was_cut_short:
+            self.notes.append(
+                f"Memory grew so fast that watching ended after {len(window.steps)} steps."
+            )
 
-    def add(metric: str, amount: float) -> None:
-        totals[metric] += amount
+    def _measure_peak(self, window: Window, period: int) -> None:
+        peak = peak_bytes(self._step, window, period, self._device, self._peers)
+        if peak is None:
+            self.notes.append(
+                "Memory was not measured: that needs torch's profiler, which was in use."
+            )
+        else:
+            self.figures["memory_peak_mb"] = peak / MB
 
-    watchers = [kind(add) for kind in WATCHERS]
+    def _measure_growth(self, window: Window, period: int, with_sites: bool) -> None:
+        span = window.span()
+        self.figures["memory_growth_kb"] = window.growth() / KB
+        self.figures["garbage_mb"] = sum(window.garbage[-span:]) / span / MB
+        estimate = window.growth_of(window.host_levels)
+        is_suspect = estimate >= host_memory.RESOLUTION or not host_estimate.has_estimate()
+        ranks = self._peers.agree("the host's memory", [is_suspect, tracemalloc.is_tracing()])
+        if any(rank[1] for rank in ranks) or window.was_cut_short:
+            return
+        growth = 0.0
+        if any(rank[0] for rank in ranks):
+            tensor_leak = max(self._peers.agree("the growth of tensors", window.growth()))
+            affordable = int(AFFORDABLE / max(tensor_leak, 1))
+            longest = whole(max(1, min(window.longest, affordable)), self._step.cycle)
+            stretch = whole(steady.span(2 * longest, longest, period), self._step.cycle)
+            growth = host_memory.traced_growth(self._step, stretch, self._peers)
+        growth = growth if growth >= host_memory.RESOLUTION else 0
+        self.figures["host_growth_kb"] = round(growth / KB)
+        if with_sites and any(self._peers.agree("the host's growth", growth)):
+            self.host_sites = host_memory.growth_by_site(self._step, min(period, window.longest))
 
-    def on_operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
-        for watcher in watchers:
-            watcher.after_operator(operator, args, kwargs, result)
-        with torch_internals.without_subclass_hooks():
-            for tensor in tensors_in([args, list(kwargs.values()), result]):
-                used.update({id(storage): storage for storage in storages_of(tensor)})
-        return result
 
-    def counted_step() -> None:
-        with contextlib.ExitStack() as watching:
-            for watcher in watchers:
-                watching.enter_context(watcher.around_step())
-            watching.enter_context(torch_internals.intercepting_operators(on_operator))
-            step.run()
-
-    def peak_of(run: Callable[[], None]) -> int:
-        step.prepare()
-        with collector_paused():
-            peers.barrier()
-            if memory:
-                return device.peak_bytes(run, used.values())
-            run()
-            return 0
-
-    peers.barrier()  # starts the barrier's threads, which must not inherit what follows
-    with step.lazy.watching(), _prompt_frees():
-        # Counting disturbs these peaks, but they teach the profiler the sizes of blocks that
-        # the next steps free.
-        for _ in range(step.cycle):
-            peak_of(counted_step)
-        rounds = [
-            [peak_of(step.run) for _ in range(step.cycle)] for _ in range(_MEMORY_ROUNDS * memory)
-        ]
-    step.lazy.stop_needless_search()
-    figures = {name: total / step.cycle for name, total in totals.items()}
-    if memory:
-        # A late free can only add to a peak, so each step of the cycle counts at its least.
-        figures["memory_peak_mb"] = max(map(min, zip(*rounds, strict=True))) / MB
-    return figures
+def _thinned(levels: Sequence[int]) -> list[tuple[int, float]]:
+    """Steps and MB, few enough for a plot, and without the inner points of a level stretch."""
+    points = [(step, round(level / MB, 3)) for step, level in enumerate(levels, 1)]
+    points = [
+        point
+        for place, point in enumerate(points)
+        if place in (0, len(points) - 1)
+        or not points[place - 1][1] == point[1] == points[place + 1][1]
+    ]
+    return points[: -1 : math.ceil(len(points) / _KEPT_LEVELS)] + points[-1:]
 
 
 @contextlib.contextmanager
@@ -92,12 +203,13 @@ def _prompt_frees() -> Iterator[None]:
 
     A Gloo rank's threads do not preempt each other on waking, so on one core Gloo's always wins.
     """
-    us = threading.get_native_id()
-    threads = [us, *(thread for thread, name in linux.threads().items() if "gloo" in name)]
+    us, old = threading.get_native_id(), linux.threads()
+    threads = [us, *(thread for thread, name in old.items() if "gloo" in name)]
     before = {thread: linux.pin(thread, [min(os.sched_getaffinity(us))]) for thread in threads}
     try:
         with gloo_threads.without_preemption():
             yield
     finally:
-        for thread, cpus in before.items():
-            linux.pin(thread, cpus)
+        for thread in linux.threads():
+            if thread in before or thread not in old:  # a new one has inherited our core
+                linux.pin(thread, before.get(thread, before[us]))

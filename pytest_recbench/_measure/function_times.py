@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from pytest_recbench._measure import torch_internals
+
 
 class FunctionTimes:
     def __init__(self, now_ns: Callable[[], int]) -> None:
@@ -33,6 +35,7 @@ class FunctionTimes:
             sys.setprofile(None)
             self._builtin_in.clear()
 
+    @torch_internals.never_compiled
     def _on_event(self, frame: FrameType, event: str, builtin: Any) -> None:
         elapsed = self._now_ns() - self._since
         if event == "call":

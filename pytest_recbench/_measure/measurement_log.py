@@ -53,7 +53,7 @@ class MeasurementLog:
             return output
 
         step.function = body_that_may_make_a_batch
-        self.measurements += self.measure({None: step}, None, None, self.spec.limits, True)
+        self.measurements += self.measure({None: step}, None, None, None, self.spec.limits, True)
 
     def warn_if_set_up_is_timed(self, fixture: str) -> None:
         """Called by the fixtures that build a workload."""
@@ -90,6 +90,7 @@ class MeasurementLog:
         to_run: Mapping[str | None, Step],
         warmup: int | None,
         steps: int | None,
+        window: int | None,
         limits: tuple[Limit, ...],
         memory: bool,
     ) -> list[Measurement]:
@@ -106,6 +107,7 @@ class MeasurementLog:
             self.spec.steps if steps is None else validate.whole_number("steps", steps),
             max([self._min_steps, *(METRICS[limit.metric].min_steps for limit in limits)]),
             self._smoke,
+            self.spec.window if window is None else validate.window("window", window),
         )
         self.is_measuring = True
         try:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from pytest_recbench._measure import torch_internals
 
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+_SEQUENCES = (list, tuple)
+_SCALARS = {int, float, bool, type(None)}
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _NOT_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "check_for_nan"}
 _WITHOUT_PAYLOAD = {"barrier", "monitored_barrier_", "recv_", "recv_any_source_", "irecv"}
@@ -47,13 +51,16 @@ def new_bytes(args: Any, kwargs: Mapping[str, Any], result: Any) -> int:
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     """Those that hold real memory. A wrapper subclass has none: its inner tensors do."""
-    if tensor.layout == torch.sparse_coo:
-        return [part.untyped_storage() for part in torch_internals.sparse_parts(tensor)]
     try:
         storage = tensor.untyped_storage()
-        return [storage] if storage.device.type != "meta" and storage.data_ptr() else []
+        is_plain = type(tensor) in PLAIN_TENSORS  # a fake tensor warns of its data pointer
+        return (
+            [storage] if (is_plain or storage.device.type != "meta") and storage.data_ptr() else []
+        )
     except RuntimeError:
-        return []
+        is_coo = tensor.layout == torch.sparse_coo
+        parts = torch_internals.sparse_parts(tensor) if is_coo else ()
+        return [part.untyped_storage() for part in parts]
 
 
 def _size(tensor: torch.Tensor) -> int:
@@ -61,9 +68,15 @@ def _size(tensor: torch.Tensor) -> int:
     return sum(part.numel() * part.element_size() for part in parts)
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+def tensors_in(value: object) -> list[torch.Tensor]:
+    # By type, because isinstance with torch.Tensor is slow for all that is no tensor.
+    kind = type(value)
+    if issubclass(kind, _SEQUENCES):
+        found = []
+        for item in value:  # type: ignore[attr-defined]
+            if type(item) in PLAIN_TENSORS:
+                found.append(item)
+            elif type(item) not in _SCALARS:
+                found += tensors_in(item)
+        return found
+    return [value] if issubclass(kind, torch.Tensor) else []  # type: ignore[list-item]

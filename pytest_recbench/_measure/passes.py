@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,21 +20,31 @@ from pytest_recbench._aggregate.ranks import (
     stack_ranks,
     thinned_ms,
 )
+from pytest_recbench._core.metrics import MB
 from pytest_recbench._core.serialize import from_plain, to_plain
 from pytest_recbench._ipc.messages import Trace
 from pytest_recbench._ipc.peers import Peers
 from pytest_recbench._ipc.rank_config import LaunchOptions
-from pytest_recbench._measure import adapters, conditions, torch_internals
-from pytest_recbench._measure.breakdown import ROUNDS, BreakdownRecorder
+from pytest_recbench._measure import (
+    adapters,
+    collector,
+    conditions,
+    site_records,
+    torch_internals,
+)
+from pytest_recbench._measure.breakdown import BreakdownRecorder
 from pytest_recbench._measure.devices.base import Device
-from pytest_recbench._measure.exact import exact_figures
+from pytest_recbench._measure.exact import ExactPass
+from pytest_recbench._measure.keeping_lines import keeping_lines
 from pytest_recbench._measure.machine_probe import MachineProbe
+from pytest_recbench._measure.metrics.base import Key
+from pytest_recbench._measure.set_up import SetUpWatch
 from pytest_recbench._measure.step import Step
 from pytest_recbench._measure.timing import Timer, time_in_turns
 from pytest_recbench._measure.turns import Turns
 from pytest_recbench._measure.workload import Workload
 from pytest_recbench._report.trace_file import measurement_prefix
-from pytest_recbench.results import Measurement, RankSample
+from pytest_recbench.results import FULL_WINDOW, Measurement, RankSample
 
 _NOTABLE_DRIFT = 0.3
 
@@ -44,6 +55,7 @@ class Counts:
     steps: int | None
     min_steps: int
     smoke: bool
+    window: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,28 +65,34 @@ class Passes:
     workload: Workload
     options: LaunchOptions = field(default_factory=LaunchOptions)
     cpus: Sequence[int] = ()
+    set_up: SetUpWatch | None = None
+    root: str = "."  # from which causes name the user's files
 
     def run(
         self, steps: Mapping[str | None, Step], counts: Counts, memory: bool
     ) -> list[Measurement]:
-        profiling = self.peers.agree(_topic(steps, counts), torch_internals.is_profiler_on())
-        notes = []
-        if memory and self.device.needs_profiler_for_memory and any(profiling):
-            memory = False
-            notes.append("Memory was not measured: that needs torch's profiler, which was in use.")
+        self.peers.agree(_topic(steps, counts))
+        exact = {name: ExactPass(step, self.device, self.peers) for name, step in steps.items()}
         timers = {
             name: Timer(step, self.device, self.peers, self.options.is_paired)
             for name, step in steps.items()
         }
-        exact: dict[str | None, dict[str, float]] = {name: {} for name in steps}
-        turns = self._turns("timing", steps)
+        turns, notes = self._turns("timing", steps), []
+        sites: dict[str | None, dict[Key, float]] = {}
         if not counts.smoke:
-            for name, step in steps.items():
-                exact[name] = exact_figures(step, self.device, self.peers, memory)
+            sites = self._measure_exactly(exact, counts.window, memory)
+            if any(each.calls_the_collector for each in exact.values()):
+                collector.thaw(self.workload)
+            gc.collect()
             self.peers.announce("warming up")
+            watched_ns = min(
+                self.peers.agree("the warm-up", min(e.spent_ns for e in exact.values()))
+            )
             turns.take()
-            for timer in timers.values():
-                timer.warm_up(counts.warmup)
+            for name, timer in timers.items():
+                timer.warm_up(counts.warmup, watched_ns)
+                if watched := exact[name].watched:
+                    timer.period = watched.period
 
         self.peers.announce("timing")
         compilations, counters = torch_internals.compilations(), self.device.counters()
@@ -89,24 +107,64 @@ class Passes:
                 "torch.compile recompiled during the timed steps, and that time is in the "
                 "figures. TORCH_LOGS=recompiles shows why."
             )
-        samples = {name: timer.sample(exact[name] | risen) for name, timer in timers.items()}
-        own = {"notes": notes, "machine": probe.figures()}
-        measurements = [
-            self._stack(
+        samples = {
+            name: timer.sample(exact[name].figures | risen, count) for name, timer in timers.items()
+        }
+        machine, measurements = probe.figures(), []
+        for name, timer in timers.items():
+            own_notes = [*notes, *exact[name].notes, *exact[name].count_again()]
+            measurement = self._stack(
                 name,
                 steps[name],
                 samples[name],
-                own,
+                {"notes": own_notes, "machine": machine},
                 timer.block_sizes if turns.were_shared else (),
             )
-            for name, timer in timers.items()
-        ]
+            if watched := exact[name].watched:
+                is_brief = watched.window < (
+                    FULL_WINDOW if counts.window is None else counts.window
+                )
+                measurement = replace(measurement, watched=replace(watched, is_brief=is_brief))
+            measurements.append(measurement)
         if self.options.explains:
-            measurements = self._break_down(steps, measurements)
+            measurements = self._break_down(steps, measurements, sites)
         if self.options.trace_prefix:
             self._trace(steps, self.options.trace_prefix)
         self.peers.announce("")
+        if self.set_up:
+            self.set_up.start()
         return measurements
+
+    def _measure_exactly(
+        self, exact: Mapping[str | None, ExactPass], window: int | None, memory: bool
+    ) -> dict[str | None, dict[Key, float]]:
+        """Returns the call sites of each, where the launch looks for causes."""
+        try:
+            for each in exact.values():
+                each.run_first_steps()
+        finally:
+            set_up_peak = self.set_up.stop() if self.set_up else None
+        tensors = self.set_up.sites if self.set_up else None
+        alive = tensors.take_peak()[1] if tensors and memory else {}
+        sites = {}
+        for name, each in exact.items():
+            known = self.options.known.get(name or "")
+            if known and known.figures:
+                each.take_over(known.window, known.figures[self.peers.rank])
+                continue
+            longest = known.window if known and window is None else window
+            each.measure(longest if self.options.watches else 0, memory, tensors)
+            if memory and set_up_peak is not None:
+                each.figures["setup_peak_mb"] = set_up_peak / MB
+            elif memory and self.set_up:
+                each.notes.append(
+                    "setup_peak_mb was not measured: the set-up used torch's profiler, or ran on "
+                    "another thread."
+                )
+            if tensors:
+                sites[name] = site_records.of_exact_pass(each, tensors)
+                sites[name] |= site_records.of_tensors("setup_peak_mb", alive, MB)
+        return sites
 
     def _turns(self, purpose: str, steps: Mapping[str | None, Step]) -> Turns:
         # By the first name alone, so that a `compare` that gained a variant still pairs up.
@@ -114,21 +172,39 @@ class Passes:
         return Turns(self.peers, self.device, key, self.options.is_paired)
 
     def _break_down(
-        self, steps: Mapping[str | None, Step], measurements: list[Measurement]
+        self,
+        steps: Mapping[str | None, Step],
+        measurements: list[Measurement],
+        sites: Mapping[str | None, dict[Key, float]],
     ) -> list[Measurement]:
         self.peers.announce("breaking the step down")
         recorders = [
-            BreakdownRecorder(step, each.result["latency_p50_ms"], self.device, self.peers)
+            BreakdownRecorder(
+                step,
+                each.result["latency_p50_ms"],
+                each.watched.period if each.watched else step.cycle,
+                self.device,
+                self.peers,
+            )
             for step, each in zip(steps.values(), measurements, strict=True)
         ]
-        turns, rounds = self._turns("breaking the step down", steps), 0
-        while turns.take(rounds < ROUNDS):
-            rounds += 1
+        turns = self._turns("breaking the step down", steps)
+        while turns.take(any(recorder.wants_more for recorder in recorders)):
             for recorder in recorders:
                 recorder.run_round()
         explained = []
         for recorder, measurement in zip(recorders, measurements, strict=True):
-            ranks = self.peers.agree("the end of the breakdown", to_plain(recorder.result()))
+            name = measurement.result.name
+            amounts = sites.get(name, {}) | recorder.times_by_site()
+            amounts |= keeping_lines(steps[name], measurement)
+            lines = {*site_records.users_lines(key.stack for key in amounts)}
+            own = recorder.result()._replace(
+                sites=site_records.rank_sites(amounts, self.root),
+                lines=site_records.frames_of(
+                    lines | (self.set_up.lines if self.set_up else set()), self.root
+                ),
+            )
+            ranks = self.peers.agree("the end of the breakdown", to_plain(own))
             breakdown = stack_breakdowns([from_plain(RankBreakdown, rank) for rank in ranks])
             explained.append(replace(measurement, breakdown=breakdown))
         return explained
@@ -191,6 +267,7 @@ def _topic(steps: Mapping[str | None, Step], counts: Counts) -> str:
         options = {
             "warmup": counts.warmup,
             "steps": counts.steps,
+            "window": counts.window,
             "min_steps": counts.min_steps if counts.min_steps > 1 else None,
             "period": step.period if step.period > 1 else None,
             "inputs": len(step.samples) if len(step.samples) > 1 else None,

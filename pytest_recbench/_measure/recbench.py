@@ -38,19 +38,23 @@ class Recbench:
         warmup: int | None = None,
         steps: int | None = None,
         limits: Limits | None = None,
+        window: int | None = None,
     ) -> BenchmarkResult:
         """Time `fn(*args)` on all ranks, and return the stacked result, the same on each.
 
         Lazy outputs are waited for inside the timing, and `setup()` runs before each step,
         outside it. With `inputs`, the steps cycle through `fn(*args, item)`. With `period`, every
-        pass covers whole periods. `limits={"qps": {"min": 1e5}}` overrides the marker's.
+        pass covers whole periods. `window` is the longest period that the exact metrics find by
+        themselves. `limits={"qps": {"min": 1e5}}` overrides the marker's.
 
         The result covers one launch, so an `assert` on a timing is exposed to noise. A limit is
         not: it is confirmed on fresh launches.
         """
         samples = self._spec.samples if samples is None else samples
         step = Step(fn, args, samples, setup, inputs, period)
-        (measurement,) = self._log.measure({name: step}, warmup, steps, self._limits(limits), True)
+        (measurement,) = self._log.measure(
+            {name: step}, warmup, steps, window, self._limits(limits), True
+        )
         self._log.measurements.append(measurement)
         return measurement.result
 
@@ -68,6 +72,7 @@ class Recbench:
         warmup: int | None = None,
         steps: int | None = None,
         limits: Limits | None = None,
+        window: int | None = None,
     ) -> dict[str, BenchmarkResult]:
         """Time variants in turns, and gate each as a ratio to the first. No baseline is needed.
 
@@ -87,11 +92,11 @@ class Recbench:
             own["samples"] = self._spec.samples if own["samples"] is None else own["samples"]
             to_run[prefix + label] = Step(function, args, **own)
         ratio_limits = _ratio_limits(labels, max_ratio, min_qps_ratio)
-        marker_memory = [limit for limit in self._spec.limits if METRICS[limit.metric].is_memory]
+        marker_memory = [limit for limit in self._spec.limits if METRICS[limit.metric].is_peak]
         common = tuple(limit for limit in self._limits(limits) if limit not in marker_memory)
         notes = ("max_memory_mb does not apply to compare, whose variants coexist.",)
 
-        measured = self._log.measure(to_run, warmup, steps, common, False)
+        measured = self._log.measure(to_run, warmup, steps, window, common, False)
         results = {}
         for label, measurement in zip(labels, measured, strict=True):
             metrics = {

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_recbench._core import linux
@@ -34,19 +32,6 @@ _MIN_STEPS = 5
 _MAX_STEPS = 10_000
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Collect garbage now, so that no collection falls inside what follows."""
-    was_enabled = gc.isenabled()
-    gc.collect()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @dataclass
 class _Tally:
     step_ns: list[int] = field(default_factory=list)
@@ -56,6 +41,7 @@ class _Tally:
     spent_ns: int = 0  # agreed: the slowest rank's time, set-up included
     medians: list[float] = field(default_factory=list)  # agreed: one for each block
     block_sizes: list[int] = field(default_factory=list)
+    in_whole_periods: tuple[int, int | None] | None = None
 
 
 class Timer:
@@ -69,13 +55,16 @@ class Timer:
         self._least = device.least_turn_steps if is_paired else _MIN_BLOCK_STEPS
         self._tally = _Tally()
         self._step_estimate_ns: float | None = None
+        self.period = step.cycle  # one that was found is covered whole, like one that was given
 
     @property
     def block_sizes(self) -> list[int]:
         return self._tally.block_sizes
 
-    def warm_up(self, steps: int | None) -> None:
+    def warm_up(self, steps: int | None, watched_ns: int) -> None:
+        """`watched_ns` is how long all ranks have run these steps already."""
         if steps is None:
+            self._tally.spent_ns = min(watched_ns, int(_MIN_WARMUP_NS))
             while not self._is_warm():
                 self.run_block(self._block_size(self._step.cycle, 1))
         else:
@@ -90,21 +79,37 @@ class Timer:
             return whole(steps, self._step.period) - done
         wanted = _WANTED_STEPS if spent < _PATIENCE_NS else _MIN_STEPS
         needed = max(wanted, min_steps, _MAX_STEPS if spent < _TIMING_NS else 0)
-        return max(0, whole(needed, self._step.cycle) - done)
+        return max(0, whole(needed, self.period) - done)
 
     def next_block(self, steps: int | None) -> int:
         unit = self._step.cycle if steps is None else self._step.period
         size = self._block_size(unit, self._least)
-        return size if steps is None else min(size, self.steps_left(steps, 0))
+        if steps is not None:
+            return min(size, self.steps_left(steps, 0))
+        done = len(self._tally.step_ns)
+        # It ends with a period, or else before the end of one.
+        return (
+            (done + size) // self.period * self.period - done if self._ends_a_period(size) else size
+        )
 
-    def sample(self, figures: dict[str, float]) -> RankSample:
+    def _ends_a_period(self, size: int) -> bool:
+        return len(self._tally.step_ns) % self.period + size >= self.period
+
+    def sample(self, figures: dict[str, float], steps: int | None) -> RankSample:
+        """With `steps`, the QPS is that of just as many as the user has asked for."""
         tally = self._tally
         reported = {
             "host_rss_mb": linux.resident_bytes() / MB,
             "cpu_time_ms": tally.cpu_ns / len(tally.step_ns) / 1e6,
             **self._device.figures(tally.step_ns),
         }
-        return RankSample(tuple(tally.step_ns), tally.timed_ns, tally.samples, figures | reported)
+        return RankSample(
+            tuple(tally.step_ns),
+            tally.timed_ns,
+            tally.samples,
+            figures | reported,
+            None if steps else tally.in_whole_periods,
+        )
 
     def _is_warm(self) -> bool:
         tally = self._tally
@@ -122,7 +127,7 @@ class Timer:
 
     def run_block(self, count: int) -> None:
         step, tally = self._step, self._tally
-        with collector_paused(), step.lazy.watching():
+        with step.lazy.watching():
             if step.setup is None:
                 spent = self._run_back_to_back(count)
             else:
@@ -138,6 +143,8 @@ class Timer:
         tally.medians.append(median)
         tally.block_sizes.append(count)
         self._step_estimate_ns = spent / count
+        if len(tally.step_ns) % self.period == 0:
+            tally.in_whole_periods = (tally.timed_ns, tally.samples)
 
     def _run_back_to_back(self, count: int) -> int:
         calls, samples = self._step.take(count)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
@@ -22,12 +26,20 @@ OnOperator = Callable[[Any, Any, dict[str, Any]], Any]
 """Is given an operator, its arguments and its keyword arguments. It must run the operator."""
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For hooks that can be called in compiled code. torch.compiler.disable would import Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def intercepting_operators(on_operator: OnOperator) -> AbstractContextManager[object]:
     """Sees the operators that this thread and autograd's dispatch, but not those inside them."""
-    # Hiding from Dynamo imports it, which takes a second. Where it is not loaded, skip that.
-    return (_ModeBesideDynamo if "torch._dynamo" in sys.modules else _Mode)(on_operator)
+    return _Mode(on_operator)
 
 
 class _Mode(TorchDispatchMode):
@@ -45,27 +57,68 @@ class _Mode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise compiled code would run eagerly while we watch
 
+    @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if FakeTensor in types or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+        if torch._C._get_dispatch_mode(_FAKE_MODE) is not None or FakeTensor in types:
             return func(*args, **kwargs)  # a compiler is tracing, and nothing runs
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # a subclass such as DTensor first turns into plain operators
+        for kind in types:
+            if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                return NotImplemented  # a subclass such as DTensor first turns into plain operators
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         return self._on_operator(func, args, kwargs)
 
 
-class _ModeBesideDynamo(_Mode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return True
+@contextlib.contextmanager
+def intercepting_collectives(
+    on_collective: Callable[[Any, Any, dict[str, Any]], None],
+) -> Iterator[None]:
+    """Sees each call of a process group: on any thread, inside operators, and from C++."""
+    key = torch._C.DispatchKey.BackendSelect
+    later_keys = torch._C._dispatch_keyset_full_after(key)
+    inside = threading.local()
 
-    __torch_dispatch__ = _Mode.__torch_dispatch__  # torch wraps what the class itself defines
+    def kernel_for(operator: Any) -> Callable[..., Any]:
+        @never_compiled
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            was_inside = getattr(inside, "is_so", False)
+            inside.is_so = True
+            try:
+                if not (was_inside or keys.has(torch._C.DispatchKey.Meta)):
+                    on_collective(operator, args, kwargs)
+                return operator.redispatch(keys & later_keys, *args, **kwargs)
+            finally:
+                inside.is_so = was_inside
+
+        return kernel
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in _collective_names():
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.c10d, packet), overload or "default")
+            library.impl(operator, kernel_for(operator), "BackendSelect", with_keyset=True)
+        yield
 
 
+@functools.cache
+def _collective_names() -> list[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return [name.removeprefix("c10d::") for name in names if name.startswith("c10d::")]
+
+
+def backward_on_this_thread() -> AbstractContextManager[object]:
+    """On CUDA, autograd would run hooks on a thread that Python's tracers do not follow."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+def is_compiler_tracing() -> bool:
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+@functools.cache
 def operator_name(operator: Any) -> str:
     """Such as "aten::add", whatever the overload."""
     return str(operator._schema.name if hasattr(operator, "_schema") else operator.name())
@@ -102,6 +155,86 @@ def compilations() -> int:
     return sum(frames.FRAME_COMPILE_COUNTER.values()) if frames else 0
 
 
+class CompiledFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    compilations: int
+    last_reason: str  # for a recompilation
+    hit_the_limit: bool
+    why_skipped: str | None
+    skipped_at: int | None
+
+
+_RECORDS: dict[str, Any] = {}  # by compile id: Dynamo itself keeps only the latest 64
+
+
+def compiled_frames() -> list[CompiledFrame]:
+    utils, frames = sys.modules.get("torch._dynamo.utils"), []
+    if utils is None or not compilations():
+        return []
+    keep_compilation_records()
+    counts = sys.modules["torch._dynamo.convert_frame"].FRAME_COMPILE_COUNTER
+    for number, count in counts.items():
+        records = [r for n in range(count) if (r := _RECORDS.get(f"{number}/{n}"))]
+        if named := next((record for record in records if record.co_name), None):
+            last = records[-1]
+            failure = last.fail_reason or ""
+            hit_the_limit = "recompile limit" in failure
+            frames.append(
+                CompiledFrame(
+                    named.co_filename,
+                    named.co_firstlineno,
+                    named.co_name,
+                    count,
+                    last.recompile_reason or "",
+                    hit_the_limit,
+                    failure if failure and not hit_the_limit else None,
+                    last.fail_user_frame_lineno,
+                )
+            )
+    return frames
+
+
+def keep_compilation_records() -> None:
+    """As early as possible, since Dynamo may be imported at any time."""
+    if utils := sys.modules.get("torch._dynamo.utils"):
+        utils.set_compilation_metrics_limit(100_000)
+        for record in utils.get_compilation_metrics():
+            if record.is_forward is not False and not record.is_runtime:
+                _RECORDS[str(record.compile_id)] = record
+
+
+def graph_breaks() -> list[tuple[str, list[traceback.FrameSummary]]]:
+    """Each reason with its stack, outermost first. Dynamo meets one break once for each caller."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return [(b.reason, b.user_stack) for b in utils.graph_break_reasons] if utils else []
+
+
+def code_before_compiling(code: CodeType) -> CodeType:
+    original: CodeType = sys.modules["torch._dynamo.utils"].orig_code_map.get(code, code)
+    return original
+
+
+def enters_compiled_code(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
+def before_any_profiler(call: Callable[[], None]) -> None:
+    """A thread can have one profiler at a time."""
+    from torch.autograd import profiler, profiler_legacy
+
+    def preceded(start: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (call(), start(*args, **kwargs))[1]  # type: ignore[func-returns-value]
+
+    for module, name in (
+        (profiler, "_prepare_profiler"),
+        (profiler, "_enable_profiler"),
+        (profiler_legacy, "_enable_profiler_legacy"),
+    ):
+        setattr(module, name, preceded(getattr(module, name)))
+
+
 def start_cpu_allocation_log() -> None:
     # The older profiler, because Kineto prints on every start and takes far longer to read.
     torch.autograd._enable_profiler_legacy(
@@ -109,6 +242,11 @@ def start_cpu_allocation_log() -> None:
     )
     # Allocations alone: with an event for each operator too, a step takes ten times as long.
     torch.autograd._enable_record_function(False)
+
+
+def discard_cpu_allocation_log() -> None:
+    torch.autograd._enable_record_function(True)
+    torch.autograd._disable_profiler_legacy()
 
 
 def stop_cpu_allocation_log() -> list[int]:

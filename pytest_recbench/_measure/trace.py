@@ -12,7 +12,6 @@ from torch.profiler import profile, record_function
 from pytest_recbench._ipc.peers import Peers
 from pytest_recbench._measure.devices.base import Device
 from pytest_recbench._measure.step import Step, whole
-from pytest_recbench._measure.timing import collector_paused
 
 _STEPS = 3
 
@@ -20,7 +19,6 @@ _STEPS = 3
 def trace_step(step: Step, device: Device, peers: Peers, snapshot: Path) -> dict[str, Any]:
     """This rank's trace, in Chrome's format."""
     with (
-        collector_paused(),
         step.lazy.watching(),
         device.recording_memory(snapshot),
         profile(activities=device.profiler_activities) as profiler,

@@ -16,17 +16,24 @@ from pytest_recbench._measure.devices import DEVICES
 from pytest_recbench._measure.measurement_log import MeasurementLog
 from pytest_recbench._measure.passes import Passes
 from pytest_recbench._measure.recbench import Recbench
+from pytest_recbench._measure.set_up import SetUpWatch
 from pytest_recbench._measure.workload import Workload
 from pytest_recbench._rank.default_group import share_default_group
 from pytest_recbench._rank.multi_gpu import MultiGpu
 
 
 class RankContext:
-    def __init__(self, rank_config: RankConfig, spec: Spec, peers: Peers, smoke: bool) -> None:
+    def __init__(
+        self, rank_config: RankConfig, spec: Spec, peers: Peers, smoke: bool, root: Path
+    ) -> None:
         self.peers = peers
         self.device = DEVICES[rank_config.device](rank_config.gpu_index)
         self.workload = Workload()
-        passes = Passes(self.device, peers, self.workload, rank_config.options, rank_config.cpus)
+        launch = rank_config.options
+        self.set_up = SetUpWatch(self.device, launch.explains) if spec.timed and not smoke else None
+        passes = Passes(
+            self.device, peers, self.workload, launch, rank_config.cpus, self.set_up, str(root)
+        )
         self.log = MeasurementLog(spec, passes, smoke)
         self.recbench = Recbench(self.log)
         peers.store = _store(rank_config)
@@ -54,6 +61,8 @@ class RankContext:
             self._barrier,
         )
         share_default_group(self.place, peers.store)
+        if self.set_up:
+            self.set_up.start(is_first=True)
 
     def _barrier(self) -> None:
         self.device.synchronize()

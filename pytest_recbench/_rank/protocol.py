@@ -100,7 +100,7 @@ class _RankPlugin:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         smoke = item.config.stash[SETTINGS].smoke
         item.config.stash[RANK_CONTEXT] = RankContext(
-            self._rank_config, self._spec, self._peers, smoke
+            self._rank_config, self._spec, self._peers, smoke, item.config.rootpath
         )
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -109,12 +109,16 @@ class _RankPlugin:
         with examples.in_step(self._item, self._item.config.stash[RANK_CONTEXT].log):
             if self._spec.whole_body:
                 self._time_whole_body()
-            yield
+            try:
+                yield
+            finally:
+                self._stop_watching_the_set_up()
         self._finish_device_work()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         self._peers.send(messages.Phase(self._peers.rank, "teardown"))
+        self._stop_watching_the_set_up()
         yield
         self._finish_device_work()
 
@@ -179,6 +183,11 @@ class _RankPlugin:
     def pytest_timeout_set_timer(self, settings: Any) -> bool | None:
         """The launch's timeout stands in for pytest-timeout's, unless that times the body alone."""
         return None if settings.func_only else True
+
+    def _stop_watching_the_set_up(self) -> None:
+        context = self._item.config.stash.get(RANK_CONTEXT, None)
+        if context and context.set_up:
+            context.set_up.stop()
 
     def _finish_device_work(self) -> None:
         """A peer may still need our queued collectives, and a kernel's error is this test's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 
 from pytest_recbench._core.metrics import METRICS, RATIOS
@@ -22,7 +23,7 @@ def inconclusive_advice(has_base: bool) -> str:
 def failure_message(outcome: BenchmarkOutcome) -> str:
     failing = [finding for finding in outcome.findings if finding.failing]
     checks = [check for finding in failing for check in finding.failing]
-    lines = ["; ".join(dict.fromkeys(_headline(check, outcome) for check in checks))]
+    lines = ["; ".join(dict.fromkeys(check_headline(check, outcome) for check in checks))]
     for finding in failing:
         lines += ["", finding.label(outcome.id), *details(outcome, finding, finding.failing)]
     return "\n".join(map(printable, lines + next_steps(outcome, checks)))
@@ -37,6 +38,11 @@ def details(outcome: BenchmarkOutcome, finding: Finding, checks: list[Check]) ->
     )
     setting += f" on {outcome.profile.name}" if outcome.profile else ""
     lines = [setting + (f", against {outcome.base}" if outcome.base else "")]
+    if watched := finding.series.measurement.watched:
+        lines.append(
+            f"{count(watched.steps, 'step')} watched for exact metrics, "
+            f"and {judgement.result.steps} timed"
+        )
     if any(check.metric in ("qps", "qps_ratio") for check in checks):
         lines += guessed_samples.lines_for_one(finding)
     since = "the base" if outcome.base else "the baseline was recorded"
@@ -45,7 +51,10 @@ def details(outcome: BenchmarkOutcome, finding: Finding, checks: list[Check]) ->
         lines += [f"  {line}" for change in judgement.changes for line in change.split("\n")]
     for check in checks:
         if check.bound is not None and check.measured is not None:
-            lines += ["", _headline(check, outcome), *_figures(check, outcome, finding)]
+            lines += ["", check_headline(check, outcome), *_figures(check, outcome, finding)]
+    if moved := ungated_changes(finding):
+        lines += ["", "Also changed, though not gated:"]
+        lines += [f"  {name} from {number(a)} to {number(b)}" for name, (a, b) in moved.items()]
     if finding.explanation:
         lines += ["", *finding.explanation.lines]
     elif judgement.context:
@@ -53,6 +62,18 @@ def details(outcome: BenchmarkOutcome, finding: Finding, checks: list[Check]) ->
     if finding.notes or judgement.doubts:
         lines += ["", *finding.notes, *judgement.doubts]
     return lines
+
+
+def ungated_changes(finding: Finding) -> dict[str, tuple[float, float]]:
+    """The figures before and now, of exact metrics that have moved with no check to show it."""
+    before = finding.before.metrics if finding.before else {}
+    checked = {check.metric for check in finding.judgement.checks if check.against == "baseline"}
+    return {
+        name: (before[name], now)
+        for name, now in finding.judgement.result.metrics.items()
+        if name in METRICS and METRICS[name].kind == "exact" and name not in checked
+        if name in before and not math.isclose(before[name], now, rel_tol=1e-5)
+    }
 
 
 def next_steps(outcome: BenchmarkOutcome, checks: list[Check]) -> list[str]:
@@ -72,7 +93,7 @@ def next_steps(outcome: BenchmarkOutcome, checks: list[Check]) -> list[str]:
     return lines
 
 
-def _headline(check: Check, outcome: BenchmarkOutcome) -> str:
+def check_headline(check: Check, outcome: BenchmarkOutcome) -> str:
     if check.verdict == "changed":
         if outcome.base:
             return "the benchmark cannot be compared with the base"
@@ -83,6 +104,8 @@ def _headline(check: Check, outcome: BenchmarkOutcome) -> str:
         broken = "breaks its limit" if check.verdict == "regressed" else "inconclusive at its limit"
         return f"{check.metric} {broken}"
     change = "" if check.change is None else f" ({signed_percent(check.change)})"
+    if check.baseline == 0 and check.measured:
+        change = f" (from 0 to {number(check.measured)})"
     return f"{check.metric} {check.verdict}{change}"
 
 
@@ -103,7 +126,8 @@ def _figures(check: Check, outcome: BenchmarkOutcome, finding: Finding) -> list[
     if check.baseline is not None and check.tolerance is not None:
         why = f"tolerance {check.tolerance * 100:g}%, {why}"
         if abs(check.bound - check.baseline) > abs(check.baseline) * check.tolerance * 1.000001:
-            why += f"; never under {number(abs(check.bound - check.baseline))} MB"
+            unit = check.metric.rpartition("_")[2].upper()
+            why += f"; never under {number(abs(check.bound - check.baseline))} {unit}"
     rows["allowed"] = (
         f"at {'most' if check.side == 'max' else 'least'} {number(check.bound)} ({why})"
     )

@@ -18,7 +18,12 @@ from pytest_recbench._judge.outcome import (
     Finding,
 )
 from pytest_recbench._report import guessed_samples
-from pytest_recbench._report.failure import details, inconclusive_advice, next_steps
+from pytest_recbench._report.failure import (
+    details,
+    inconclusive_advice,
+    next_steps,
+    ungated_changes,
+)
 
 HEADINGS = ("verdict", "metric", "change", "interval", "QPS", "p50 ms", "peak MB")
 
@@ -78,6 +83,9 @@ class Row:
         notable = {c.metric for c in judgement.checks if c.verdict not in _QUIET}
         is_first_variant = judgement.result.name == self.finding.series.measurement.variant_of
         changes = {c.metric: f" {_change(c)}" for c in judgement.checks if c.change is not None}
+        for name, (before, _) in ungated_changes(self.finding).items():
+            notable.add(name)
+            changes[name] = f" (was {number(before)})"
         return ", ".join(
             f"{name} {number(figure)}{changes.get(name, '')}"
             for name, figure in judgement.result.metrics.items()
@@ -150,6 +158,10 @@ def _unjudged(outcome: BenchmarkOutcome) -> Iterator[str]:
         judgement = finding.judgement
         if finding.recorded or finding.failing:
             continue
+        if _was_watched_too_briefly(finding):
+            yield "watched too briefly"
+        if judgement.unrecorded:
+            yield "with unrecorded metrics"
         if outcome.status == XFAILED:
             yield XFAILED
         elif finding.status in ("new", "changed", "inconclusive", ACCEPTED, NOT_GATED):
@@ -158,6 +170,11 @@ def _unjudged(outcome: BenchmarkOutcome) -> Iterator[str]:
             judgement.is_reference or any(check.kind == "timing" for check in judgement.checks)
         ):
             yield "with ungated timings"
+
+
+def _was_watched_too_briefly(finding: Finding) -> bool:
+    watched = finding.series.measurement.watched
+    return watched is not None and watched.is_brief
 
 
 def _conclusion(outcomes: Sequence[BenchmarkOutcome], problems: Sequence[str]) -> str:
@@ -227,6 +244,12 @@ def closing_lines(outcomes: Sequence[BenchmarkOutcome]) -> Iterator[str]:
         yield f"new: there is nothing to compare with yet. To record it: {command}"
     if any(outcome.status == MISSING and not outcome.is_accepted for outcome in outcomes):
         yield f"missing: {_missing_advice(outcomes)}"
+    lacking = [n for each in findings if not each.recorded for n in each.judgement.unrecorded]
+    if names := ", ".join(dict.fromkeys(lacking)):
+        if base:
+            yield f"The base gave no figure for {names}, which could not be compared."
+        else:
+            yield f"Some baselines have no figure for {names}. To gate these too, record: {command}"
     if "improved" in verdicts and not base:
         yield f"improved: to hold on to the gain, record it: {command}"
 
@@ -240,6 +263,14 @@ def _missing_advice(outcomes: Sequence[BenchmarkOutcome]) -> str:
     )
 
 
+def _window_notes(finding: Finding) -> Iterator[str]:
+    if (watched := finding.series.measurement.watched) and watched.is_brief:
+        yield (
+            f"Only {count(watched.steps, 'step')} could be watched, so the exact metrics miss "
+            "work that is rarer than that. Give window= to watch more."
+        )
+
+
 def _notes_by_benchmark(
     outcomes: Sequence[BenchmarkOutcome], total: int, before: str
 ) -> Iterator[str]:
@@ -248,7 +279,11 @@ def _notes_by_benchmark(
         for finding in outcome.findings:
             judgement = finding.judgement
             context = [*(f"Since {before}: {x}." for x in judgement.context), *judgement.doubts]
-            for note in (*finding.notes, *(() if finding.recorded else context)):
+            for note in (
+                *_window_notes(finding),
+                *finding.notes,
+                *(() if finding.recorded else context),
+            ):
                 subjects.setdefault(note, []).append(finding.label(outcome.id.partition("::")[2]))
     for note, names in subjects.items():
         if len(names) == total:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from typing import Any
 
-from pytest_recbench._core.text import printable
+from pytest_recbench._core.text import number, printable
 from pytest_recbench._report.overview import Row
 
 Figure = dict[str, Any]
@@ -14,10 +14,16 @@ Figure = dict[str, Any]
 _NOW, _BEFORE = "#d55e00", "#0072b2"
 _RANKS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0072b2", "#555555")
 _LABEL_LENGTH = 34
+_FLAME_LABEL_LENGTH = 80
+_FAINT_SHARE = 0.2  # of the step: smaller changes, such as noise, get no full colour
 
 
 def figures_of(row: Row) -> list[Figure]:
-    return [f for plot in (_distributions, _by_rank, _memory, _causes) if (f := plot(row))]
+    return [
+        f
+        for plot in (_distributions, _by_rank, _memory, _memory_over_steps, _causes, _flame)
+        if (f := plot(row))
+    ]
 
 
 def _figure(title: str, traces: list[dict[str, Any]], **layout: Any) -> Figure:
@@ -79,6 +85,62 @@ def _memory(row: Row) -> Figure | None:
     return _figure("Peak memory", traces, yaxis=_axis("MB", rangemode="nonnegative"))
 
 
+def _memory_over_steps(row: Row) -> Figure | None:
+    watched, before = row.finding.series.measurement.watched, row.finding.before
+    if not (watched and watched.memory_mb and watched.steps > 1):
+        return None
+    traces = [
+        {"type": "scatter", "mode": "lines", "name": name, "line": {"color": colour, "dash": dash}}
+        | {"x": [step for step, _ in points], "y": [mb for _, mb in points]}
+        for name, points, colour, dash in (
+            ("now", watched.memory_mb, _NOW, "solid"),
+            (_other_side(row), before.memory_mb if before else (), _BEFORE, "dot"),
+        )
+        if points
+    ]
+    axes = {"xaxis": _axis("watched steps"), "yaxis": _axis("MB", rangemode="tozero")}
+    return _figure("Tensor memory after each step", traces, **axes)
+
+
+def _flame(row: Row) -> Figure | None:
+    boxes = row.finding.explanation.flame if row.finding.explanation else ()
+    if not boxes or boxes[0].ms <= 0:
+        return None
+    added = [box.added_ms or 0 for box in boxes]
+    reach = max(*map(abs, added), _FAINT_SHARE * boxes[0].ms)
+    own_ms = [box.ms for box in boxes]
+    for box in boxes[1:]:
+        if 0 <= box.parent < len(boxes):
+            own_ms[box.parent] -= box.ms
+    is_compared = boxes[0].added_ms is not None
+    trace = {
+        "type": "icicle",
+        "ids": [str(place) for place in range(len(boxes))],
+        "parents": [str(box.parent) if place else "" for place, box in enumerate(boxes)],
+        "labels": [_label(box.label, _FLAME_LABEL_LENGTH) for box in boxes],
+        "values": [max(ms, 0) for ms in own_ms],
+        "text": [
+            f"{number(box.ms)} ms" + (f" ({change:+.3g})" if is_compared else "")
+            for box, change in zip(boxes, added, strict=True)
+        ],
+        "texttemplate": "%{label}: %{text}",
+        "hovertemplate": "%{label}<br>%{text}<extra></extra>",
+        "tiling": {"orientation": "v", "flip": "y"},
+        "pathbar": {"visible": False},
+        "leaf": {"opacity": 1},
+        "marker": {
+            "colors": added,
+            "colorscale": [[0, _BEFORE], [0.5, "#eeeeee"], [1, _NOW]],
+            "cmin": -reach,
+            "cmax": reach,
+        },
+    }
+    title = "The host's time by line, while it was watched"
+    if is_compared:
+        title += f" (orange is slower than the {_other_side(row)}, and blue is faster)"
+    return _figure(title, [trace]) | {"wide": True}
+
+
 def _causes(row: Row) -> Figure | None:
     explanation = row.finding.explanation
     ranked = list(enumerate(explanation.causes if explanation else (), 1))
@@ -90,7 +152,9 @@ def _causes(row: Row) -> Figure | None:
     trace = {
         "type": "bar",
         "orientation": "h",
-        "y": [f"{place}. {_label(cause.name or cause.kind)}" for place, cause in shown],
+        "y": [
+            f"{place}. {_label(cause.name or cause.where or cause.kind)}" for place, cause in shown
+        ],
         "x": [getattr(cause, unit) for _, cause in shown],
         "width": 0.5,
         "marker": {"color": _NOW},
@@ -99,8 +163,8 @@ def _causes(row: Row) -> Figure | None:
     return _figure("Causes", [trace], xaxis=_axis(title), yaxis=rows, showlegend=False)
 
 
-def _label(text: str) -> str:
+def _label(text: str, length: int = _LABEL_LENGTH) -> str:
     """Plotly reads tags in its labels."""
     text = printable(text)
-    short = text if len(text) <= _LABEL_LENGTH else "…" + text[1 - _LABEL_LENGTH :]
+    short = text if len(text) <= length else "…" + text[1 - length :]
     return html.escape(short, quote=False)

@@ -76,7 +76,7 @@ def _entry(outcome: BenchmarkOutcome, finding: Finding) -> dict[str, Any]:
         "by_launch": series.pop("by_launch"),
         **{key: judgement.pop(key) for key in _JUDGEMENT},
         **{key: own.pop(key) for key in _FINDING},
-        **{key: measurement.pop(key) for key in _MEASUREMENT},
+        **{key: measurement.pop(key) for key in (*_MEASUREMENT, "watched")},
         "notes": [*outcome.notes, *finding.notes, *finding.judgement.context, *judgement["doubts"]],
         "detail": {
             "test": test,
@@ -137,6 +137,7 @@ def _outcome(entry: Any, place: str) -> BenchmarkOutcome:
         ]
         result = keys(_RESULT) | {"ranks": ranks}
         measurement = detail["measurement"] | keys(_MEASUREMENT) | {"result": result}
+        measurement["watched"] = entry.get("watched")  # older files lack it
         finding = detail["finding"] | keys(_FINDING)
         finding["judgement"] = detail["judgement"] | keys(_JUDGEMENT) | {"result": result}
         finding["series"] = detail["series"] | keys(["by_launch"]) | {"measurement": measurement}

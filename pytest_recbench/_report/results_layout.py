@@ -11,18 +11,19 @@ from pytest_recbench._baselines import breakdown_store
 from pytest_recbench._core.hardware_profile import HardwareProfile
 from pytest_recbench._core.metrics import Limit, Metric
 from pytest_recbench._core.serialize import Layout, stored_keys
-from pytest_recbench._judge.causes import Cause
+from pytest_recbench._judge.cause import Cause
 from pytest_recbench._judge.checks import Check
 from pytest_recbench._judge.explanation import Explanation
+from pytest_recbench._judge.flame import FlameBox
 from pytest_recbench._judge.outcome import Before, BenchmarkOutcome, Finding
 from pytest_recbench._judge.verdicts import Judgement
-from pytest_recbench.results import BenchmarkResult, Measurement, RankResult
+from pytest_recbench.results import BenchmarkResult, Measurement, RankResult, Watched
 
 LAYOUT: Layout = {
     **breakdown_store.LAYOUT,
     BenchmarkOutcome: stored_keys(
         "id status file profile start base findings notes update_command own_update_command "
-        "stored_as baselines is_smoke reason accepted_by params in_turns"
+        "stored_as baselines is_smoke reason accepted_by params in_turns root line"
     ),
     HardwareProfile: stored_keys(
         "device backend model count threads oversubscribed shared_gpus machines label"
@@ -31,7 +32,7 @@ LAYOUT: Layout = {
         "judgement series recorded notes before explanation tolerances accepted_by"
     ),
     Judgement: stored_keys(
-        "result launches checks changes version_changes plan_changes is_reference doubts"
+        "result launches checks changes version_changes plan_changes is_reference doubts unrecorded"
     ),
     Check: stored_keys(
         "metric kind against verdict measured by_launch settled side bound source tolerance "
@@ -40,13 +41,15 @@ LAYOUT: Layout = {
     Series: stored_keys("measurement by_launch machines"),
     Measurement: stored_keys(
         "result workload versions limits custom variant_of anchors_limits slowed_by notes "
-        "step_ms turns_ms machine breakdown samples_guessed_from"
+        "step_ms turns_ms machine breakdown watched samples_guessed_from"
     ),
     BenchmarkResult: stored_keys("name device world_size steps metrics ranks plan"),
     RankResult: stored_keys("rank metrics"),
     Limit: stored_keys("metric side value source"),
     Metric: stored_keys("name kind better tolerance floor min_steps definition"),
-    Before: stored_keys("metrics step_ms rank_memory_mb"),
-    Explanation: stored_keys("title causes remark"),
-    Cause: stored_keys("kind name detail ms mb"),
+    Before: stored_keys("metrics step_ms rank_memory_mb memory_mb"),
+    Explanation: stored_keys("title causes remark flame"),
+    Cause: stored_keys("kind name detail ms mb where"),
+    FlameBox: stored_keys("label parent ms added_ms"),
+    Watched: stored_keys("window steps period is_plain memory_mb is_brief"),
 }

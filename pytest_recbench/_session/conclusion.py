@@ -13,6 +13,7 @@ _OUR_NOISE = re.compile(r"^.*Memory block of unknown size was allocated before.*
 # Records below the level of an error, as pytest shows them and as torch prints them.
 _LIBRARY_LOG = re.compile(
     r"^(DEBUG|INFO|WARNING) +(torchrec|fbgemm_gpu|torch\.fx|MethodLogger)\b.*\n?"
+    r"|^DEBUG +torch\.__trace:.*\n?"
     r"|^(\[rank\d+\]:)?[IW]\d{4} \S+ \d+ torch/fx/.*\n?",
     re.MULTILINE,
 )

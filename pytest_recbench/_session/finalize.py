@@ -89,6 +89,8 @@ class Finalizer:
             os.path.relpath(self._store.folder, config.rootpath),
             settings.smoke,
             params=parameters_of(self._item),
+            root=_place_in_repository(config.rootpath),
+            line=(self._item.location[1] or 0) + 1,
         )
 
     def _finding(
@@ -110,6 +112,11 @@ class Finalizer:
                 explanation=finding.explanation if own.measurement.is_variant else None,
             )
         return finding.gated(self._item.nodeid, settings.fail_on, settings.accept, settings.update)
+
+
+def _place_in_repository(folder: Path) -> str:
+    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    return folder.relative_to(top).as_posix()
 
 
 def _notes_of(launches: Sequence[Measurement]) -> list[str]:

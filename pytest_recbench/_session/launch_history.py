@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from pytest_recbench._aggregate.launches import stack_launches
 from pytest_recbench._baselines.baseline_format import entry_key
+from pytest_recbench._core.metrics import METRICS
 from pytest_recbench._core.options import Settings
 from pytest_recbench._judge import recording
 from pytest_recbench._judge.rules import Rules
 from pytest_recbench._judge.verdicts import Judgement, marked_changed
 from pytest_recbench._launch.rank_group import Launch
 from pytest_recbench._session.evidence import EvidenceSource
+from pytest_recbench._session.windows import without_figures_taken_over
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.results import Measurement
 
@@ -58,6 +60,12 @@ class LaunchHistory:
                 waiting.append(check.against == "limit" or not is_moot)
         return any(waiting) and self.count < settings.max_launches
 
+    def needs_exact_metrics(self, settings: Settings) -> bool:
+        """False where the next launch has only timings to settle."""
+        checks = (check for each in self.judgements.values() for check in each.checks)
+        is_open = any(c.metric in METRICS and c.kind == "exact" and not c.settled for c in checks)
+        return is_open or settings.update or self.count < settings.min_launches
+
     def _judgement(self, name: str | None) -> Judgement:
         launches = self.ours[name]
         if not self.is_judged:
@@ -72,7 +80,9 @@ def add_by_name(launch: Launch, by_name: LaunchesByName, what: str) -> None:
     for measurement in launch.measurements:
         if launch.was_debugged:
             measurement = replace(measurement, slowed_by="a debugger")
-        by_name.setdefault(measurement.result.name, []).append(measurement)
+        by_name.setdefault(measurement.result.name, []).append(
+            without_figures_taken_over(measurement)
+        )
 
 
 def tracer_notes(launches: Sequence[Measurement]) -> list[str]:

@@ -54,6 +54,7 @@ class LiveBase:
         self.label: str | None = base.label
         self.notes: list[str] = []
         self._item = item
+        self._base = base
         self._test = test
         self._typed = typed
         self._changes: list[str] = []
@@ -110,7 +111,9 @@ class LiveBase:
 
     def reference(self, name: str | None, breakdown_launch: Launch) -> Reference | None:
         breakdown = breakdown_launch.base.breakdown(name) if breakdown_launch.base else None
-        return Reference(str(self.label), breakdown, in_turns=True) if breakdown else None
+        if breakdown is None:
+            return None
+        return Reference(str(self.label), breakdown, in_turns=True, diff=self._base.diff)
 
     def entry_keys(self) -> set[str]:
         return {entry_key(self._test, name) for name in self._launches}

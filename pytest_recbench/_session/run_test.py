@@ -30,6 +30,7 @@ from pytest_recbench._session.live_base import LiveBase
 from pytest_recbench._session.progress import ProgressLine
 from pytest_recbench._session.renames import follow_rename, open_store
 from pytest_recbench._session.stored_baselines import StoredBaselines
+from pytest_recbench._session.windows import Windows
 from pytest_recbench.errors import RecbenchError
 
 
@@ -40,6 +41,7 @@ class _Run:
     progress: ProgressLine
     notes: list[str]
     last: Launch = field(default_factory=Launch)
+    windows: Windows = field(default_factory=lambda: Windows({}))
 
 
 class DistributedRunner:
@@ -105,10 +107,14 @@ class DistributedRunner:
         self._choose_start(run, history.source.fork_obstacle())
         while history.count == 0 or (history.wants_more(settings) and not run.last.was_debugged):
             run.progress.prefix = f"{history.source.progress(history.count + 1)}: "
-            run.last = self._launcher.launch(history.source.arrange(run.request), run.progress.show)
+            request = run.windows.arrange(run.request, history.needs_exact_metrics(settings))
+            run.last = self._launcher.launch(history.source.arrange(request), run.progress.show)
+            if run.windows.wants_it_again(run.last):
+                continue
             if run.last.first_problem:
                 return None
             history.add(run.last)
+        run.notes += run.windows.notes
         finalizer = Finalizer(run.item, history, run.request, self._store, run.notes)
         extra = Launch()
         if finalizer.wants_explanation or settings.trace:
@@ -140,6 +146,7 @@ class DistributedRunner:
             source = LiveBase(run.item, spec, test, self._base, baselines, run.progress.show)
         else:
             source = StoredBaselines(run.item, test, self._store, profile, baselines)
+            run.windows = Windows({} if settings.update else baselines.windows(test))
         return LaunchHistory(test, rules, source, is_judged=not settings.smoke)
 
     def _explain(self, run: _Run, source: EvidenceSource, breaks_down: bool) -> Launch:
@@ -149,10 +156,9 @@ class DistributedRunner:
         options = replace(
             run.request.options, explains=breaks_down, trace_prefix=str(prefix) if prefix else None
         )
+        request = run.windows.arrange(replace(run.request, options=options), True)
         run.progress.prefix = "a launch to find causes: "
-        launch = self._launcher.launch(
-            source.arrange(replace(run.request, options=options)), run.progress.show
-        )
+        launch = self._launcher.launch(source.arrange(request), run.progress.show)
         if first_problem := launch.first_problem or (launch.base and launch.base.first_problem):
             cause = first_problem.text.partition("\n")[0]
             run.notes.append(f"No breakdown of {run.item.name} could be taken: {cause}")

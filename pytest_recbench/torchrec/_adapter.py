@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import sys
+from types import CodeType
 
 from torchrec.distributed.types import Awaitable
 
 from pytest_recbench.torchrec import _inspection, _workarounds
+
+# A KeyedJaggedTensor keeps `stride_per_key_per_rank` on the host.
+_READERS_OF_STRIDES = (
+    "_maybe_compute_stride_kjt",
+    "_maybe_compute_stride_per_key",
+    "stride_per_key_per_rank",
+)
 
 
 class TorchRecAdapter:
@@ -16,6 +24,9 @@ class TorchRecAdapter:
 
     def is_awaitable(self, kind: type) -> bool:
         return issubclass(kind, Awaitable)
+
+    def reads_the_host(self, code: CodeType) -> bool:
+        return "/fbgemm_gpu/" in code.co_filename or code.co_name in _READERS_OF_STRIDES
 
     def versions(self) -> dict[str, str]:
         modules = {

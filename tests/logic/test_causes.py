@@ -65,7 +65,8 @@ def test_a_renamed_function_is_no_cause():
 def test_the_metric_that_regressed_decides_the_order():
     now = breakdown([USUAL[0]._replace(ms=9), *USUAL[1:]], held=50)
     assert names(now) == ["operator op0"]
-    assert names(now, regressed={"memory_peak_mb"}) == ["memory", "operator op0"]
+    assert names(now, regressed={"memory_peak_mb"}) == ["memory"]
+    assert names(now, regressed={"memory_peak_mb", *TIMING}) == ["operator op0", "memory"]
 
 
 def test_an_upgrade_ranks_above_calls_that_got_slower_and_below_new_ones():

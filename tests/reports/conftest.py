@@ -11,7 +11,7 @@ import torch._dynamo  # or each rank would, at its first custom operator
 import fake_clock
 from fake_clock import tick
 
-pytestmark = perf_benchmark(warmup=0, steps=20, samples=100)
+pytestmark = perf_benchmark(warmup=0, steps=20, samples=100, window=5)
 WORSE = setting("WORSE", 0)
 
 def prepare(ms):

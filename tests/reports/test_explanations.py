@@ -18,7 +18,10 @@ def project(project):
         ("test_function", ["1. function test_it.prepare: +30 ms a step", "at test_it.py:"]),
         ("test_operator", ["1. operator shop::lookup: +8 ms a step, 6 calls (2 before)"]),
         ("test_straggler", ["1. straggler rank 1", "most of that is in test_it.prepare"]),
-        ("test_copy", ["1. operator aten::repeat", "allocates 24 MB more, in test_it.forward"]),
+        (
+            "test_copy",
+            ["1. operator aten::repeat", "has made 16 MB that is alive at the peak (4 before)"],
+        ),
         ("test_ratio", ["What it adds to 'plain':\n  1. function test_it.prepare: +30 ms"]),
     ],
 )
@@ -28,7 +31,7 @@ def test_the_planted_cause_comes_first(runs, test, phrases):
 
 def test_waiting_for_a_late_peer_is_not_a_ranks_own_work(project):
     project.tests("""
-        @perf_benchmark(steps=1, warmup=0)
+        @perf_benchmark(steps=1, warmup=0, window=0)
         def test_it(multi_gpu):
             time.sleep(0.2 * multi_gpu.rank)
             dist.all_reduce(torch.ones(1))
@@ -85,7 +88,7 @@ def test_a_trace_has_every_rank_on_one_time_axis_and_explain_needs_no_baseline(p
         @pytest.mark.parametrize("odd", ["../a", "..-a"])
         def test_it(recbench, odd):
             data = torch.ones(200, 200)
-            recbench(lambda: dist.all_reduce(data @ data), warmup=0, steps=2)
+            recbench(lambda: dist.all_reduce(data @ data), warmup=0, steps=2, window=1)
     """)
     run = project.run("--recbench-trace=traces", "--recbench-explain").succeeded()
     assert "The largest parts of the step" in run.output

@@ -132,6 +132,9 @@ def test_the_pull_request_gate(origin, tmp_path, branch, headline):
     assert run_job("github-pr.yml", "gate", folder, event("opened")) == (headline == "passed")
     assert f"recbench: {headline}\n" in (folder / "summary.md").read_text()
     assert (folder / "perf" / "report.html").exists()
+    assert ("::error file=" in (folder / "perf" / "annotations.txt").read_text()) == (
+        branch == "slow"
+    )
 
 
 def test_the_label_accepts_one_commit_and_other_labels_repeat_the_verdict(origin, tmp_path):
@@ -168,6 +171,8 @@ def test_the_gitlab_gate(origin, tmp_path, branch, accepted, phrase):
     assert shell(folder, "\n".join(job["script"]), **env).returncode == bool(phrase)
     failures = ElementTree.parse(folder / job["artifacts"]["reports"]["junit"]).iter("failure")
     assert [phrase in failure.text for failure in failures] == [True] * bool(phrase)
+    marks = json.loads((folder / job["artifacts"]["reports"]["codequality"]).read_text())
+    assert bool(marks) == (branch == "slow" and bool(phrase)) or accepted == branch
 
 
 def test_on_gitlab_jobs_without_rules_join_the_merge_requests_pipeline():

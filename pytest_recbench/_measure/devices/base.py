@@ -23,7 +23,6 @@ class Device(Protocol):
     forks_safely: ClassVar[bool]  # False: its ranks are spawned, unless the user insists
     least_turn_steps: ClassVar[int]  # in one turn against a base
     profiler_activities: ClassVar[tuple[ProfilerActivity, ...]]
-    needs_profiler_for_memory: ClassVar[bool]
     torch_device: torch.device
 
     def __init__(self, index: int) -> None:
@@ -46,8 +45,17 @@ class Device(Protocol):
     def recording_memory(self, snapshot: Path) -> AbstractContextManager[object]:
         """Writes the allocator's history to a file, on a device that keeps one."""
 
-    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
-        """The most tensor memory held during `run`. `used` are storages that the step reads."""
+    def start_peak(self, used: Iterable[torch.UntypedStorage] | None) -> None:
+        """`used` are storages that the step reads. With None, the test holds nothing yet."""
+
+    def stop_peak(self) -> int | None:
+        """The most tensor memory held since `start_peak`. None if that could not be followed."""
+
+    def during_a_long_peak(self) -> AbstractContextManager[object]:
+        """Between those two calls, where any amount of code may run."""
+
+    def following_allocations(self) -> AbstractContextManager[object]:
+        """Around steps whose tensors a later peak may free."""
 
     def counters(self) -> dict[str, float]:
         """Running totals, of which the rise over the timed steps is reported."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,6 +14,8 @@ from torch.profiler import ProfilerActivity
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._ipc.rank_config import RankConfig
 from pytest_recbench._measure import torch_internals
+from pytest_recbench._measure.allocation_log import ALLOCATIONS
+from pytest_recbench._measure.collector import tensors_of_the_test
 from pytest_recbench._measure.devices.base import Stopwatch
 from pytest_recbench._measure.operators import storages_of
 from pytest_recbench.results import RankSample
@@ -24,10 +25,10 @@ class CpuDevice:
     forks_safely: ClassVar[bool] = True
     least_turn_steps: ClassVar[int] = 3
     profiler_activities: ClassVar[tuple[ProfilerActivity, ...]] = (ProfilerActivity.CPU,)
-    needs_profiler_for_memory: ClassVar[bool] = True
 
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cpu")
+        self._held = 0
 
     @staticmethod
     def environment(rank_config: RankConfig) -> dict[str, str]:
@@ -53,15 +54,25 @@ class CpuDevice:
     def recording_memory(self, snapshot: Path) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
-        live = _live_bytes(used)
-        torch_internals.start_cpu_allocation_log()
+    def start_peak(self, used: Iterable[torch.UntypedStorage] | None) -> None:
+        self._held = 0 if used is None else _live_bytes(used)
+        ALLOCATIONS.start()
+
+    def stop_peak(self) -> int | None:
+        rise = ALLOCATIONS.stop()
+        return None if rise is None else self._held + rise
+
+    def during_a_long_peak(self) -> contextlib.AbstractContextManager[object]:
+        return ALLOCATIONS.reading_now_and_then()
+
+    @contextlib.contextmanager
+    def following_allocations(self) -> Iterator[None]:
+        # The profiler reports a free only if it has seen the allocation.
+        ALLOCATIONS.start()
         try:
-            run()
-            gc.collect()  # the profiler must see these frees, or it keeps their sizes for later
+            yield
         finally:
-            changes = torch_internals.stop_cpu_allocation_log()
-        return live + max(itertools.accumulate(changes, initial=0))
+            ALLOCATIONS.discard()
 
     def counters(self) -> dict[str, float]:
         return {}
@@ -74,18 +85,13 @@ class CpuDevice:
 
 
 def _live_bytes(used: Iterable[torch.UntypedStorage]) -> int:
-    """Tensors made since the test began, and older ones that the step uses.
-
-    Objects from before the test are frozen, and so not listed: other test files' globals must
-    not count.
-    """
+    """Tensors made since the test began, and older ones that the step uses."""
     storages = list(used)
     with torch_internals.without_subclass_hooks():
-        for thing in gc.get_objects():
-            if issubclass(type(thing), torch.Tensor):
-                storages += storages_of(thing)
-                if thing.is_leaf and thing.grad is not None:
-                    storages += storages_of(thing.grad)
+        for tensor in tensors_of_the_test():
+            storages += storages_of(tensor)
+            if tensor.is_leaf and tensor.grad is not None:
+                storages += storages_of(tensor.grad)
     spans = sorted(
         (storage.data_ptr(), storage.data_ptr() + storage.nbytes())
         for storage in storages

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,7 +29,6 @@ class CudaDevice:
         ProfilerActivity.CPU,
         ProfilerActivity.CUDA,
     )
-    needs_profiler_for_memory: ClassVar[bool] = False
 
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
@@ -67,12 +66,19 @@ class CudaDevice:
     def recording_memory(self, snapshot: Path) -> contextlib.AbstractContextManager[object]:
         return torch_internals.cuda_memory_history(snapshot, _HISTORY_ENTRIES)
 
-    def peak_bytes(self, run: Callable[[], None], used: Iterable[torch.UntypedStorage]) -> int:
+    def start_peak(self, used: Iterable[torch.UntypedStorage] | None) -> None:
         self.synchronize()
         torch.cuda.reset_peak_memory_stats(self.torch_device)
-        run()
+
+    def stop_peak(self) -> int | None:
         self.synchronize()
         return torch.cuda.max_memory_allocated(self.torch_device)
+
+    def during_a_long_peak(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def following_allocations(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def counters(self) -> dict[str, float]:
         return {

@@ -3,24 +3,71 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, ClassVar, Protocol
+import threading
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from pytest_recbench._measure.call_sites import Stack, current_stack
 
 
-class Add(Protocol):
-    def __call__(self, metric: str, amount: float) -> None:
-        """Add to this rank's figure for the step that is running."""
+class Key(NamedTuple):
+    """Each key has a period of its own, so that work on every 7th and every 99th step is seen."""
+
+    metric: str
+    name: str
+    stack: Stack
+
+
+class Tally:
+    """What the watchers have counted in the step that is running."""
+
+    def __init__(self, device: torch.device, explains: bool) -> None:
+        self.device = device
+        self.explains = explains  # every amount needs its call site
+        self.amounts: dict[Key, float] | None = None  # None between steps
+        self.is_ours = False  # the code that runs now is a watcher's, and counts for nothing
+        self.traces_lines = False
+        self._lock = threading.Lock()
+
+    def add(self, key: Key, amount: float) -> None:
+        with self._lock:
+            if (amounts := self.amounts) is not None:
+                amounts[key] = amounts.get(key, 0) + amount
+
+    @contextlib.contextmanager
+    def ours(self) -> Iterator[None]:
+        was_ours, self.is_ours = self.is_ours, True
+        try:
+            yield
+        finally:
+            self.is_ours = was_ours
 
 
 class Watcher:
-    """Counts while untimed steps run. Override one method or both, and call `self.add`.
+    """Counts while untimed steps run. Override any of the three hooks, and call `self.add`.
 
-    A metric's figure is the mean of what was added in a step.
+    A metric's figure is the mean of what a step adds in the steady state.
     """
 
     metrics: ClassVar[tuple[str, ...]]  # the names that it adds to, as registered in METRICS
+    is_frequent: ClassVar[bool] = False  # too frequent to look up each call site, but for causes
 
-    def __init__(self, add: Add) -> None:
-        self.add = add
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
+
+    @property
+    def can_count(self) -> bool:
+        return True
+
+    def add(self, metric: str, amount: float, name: str = "") -> None:
+        """`name` says what was counted, such as an operator, in the causes of a failure."""
+        has_site = self.tally.explains or not self.is_frequent
+        self.tally.add(Key(metric, name, current_stack() if has_site else ()), amount)
+
+    def around_window(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def around_step(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

@@ -1,0 +1,42 @@
+"""From a figure for each step to the figure of the steady state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+
+def tail_period(series: Sequence[object], longest: int) -> int | None:
+    """The shortest period with which the series ends. None until the series is long enough to tell.
+
+    A tail of `longest + p` steps that repeats every p steps cannot have another true period of up
+    to `longest` steps (the theorem of Fine and Wilf). Whatever came before it happened only once.
+    """
+    for period in range(1, min(longest, len(series) - longest) + 1):
+        tail = series[-longest - period :]
+        if tail[period:] == tail[:-period]:
+            return period
+    return None
+
+
+def steady_mean(series: Sequence[float], longest: int, cycle: int = 1) -> float:
+    """The mean of one period or, of a series that has none, of its last steps in whole cycles."""
+    steps = tail_period(series, longest) or max(cycle, 2 * longest // cycle * cycle)
+    tail = series[-steps:]
+    return math.fsum(tail) / len(tail)
+
+
+def span(steps: int, longest: int, period: int) -> int:
+    """How long each of two stretches can be that are to be compared."""
+    most = max(1, min(longest, steps // 2))
+    return most // period * period or most
+
+
+def growth(levels: Sequence[int], span: int) -> float:
+    """What a step adds for good: the rise of the lowest level from one stretch to the next.
+
+    A buffer that is freed late, or emptied now and then, does not raise the lowest level.
+    """
+    if len(levels) < 2 * span:
+        return 0.0
+    return max(0, min(levels[-span:]) - min(levels[-2 * span : -span])) / span

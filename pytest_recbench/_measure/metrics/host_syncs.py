@@ -1,0 +1,192 @@
+"""`host_syncs`: the times that a step makes the host wait for the device, or would on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pytest_recbench._measure import adapters, torch_internals
+from pytest_recbench._measure.call_sites import call_text, caller, owner
+from pytest_recbench._measure.host_tensors import (
+    NAMES_THE_HOST,
+    HostTensors,
+    is_made_on_the_host,
+    names_a_device,
+)
+from pytest_recbench._measure.metrics.base import Tally, Watcher
+from pytest_recbench._measure.operators import PLAIN_TENSORS, tensors_in
+from pytest_recbench._measure.sync_operators import read_by
+
+_WAITS = (
+    (torch.cpu, "synchronize"),
+    (torch.cuda, "synchronize"),
+    (torch.accelerator, "synchronize"),
+    (torch.cuda.Stream, "synchronize"),
+    (torch.cuda.Event, "synchronize"),
+)
+_ITEM = "aten::_local_scalar_dense"  # also behind float(), int() and bool()
+_FROM_DATA = "aten::lift_fresh"
+_COPIES = ("aten::_to_copy", "aten::copy_")
+# torch.optim keeps its step counts on the host, and reads them through these.
+_HOST_READERS = ("_get_value", "_to_scalar")
+
+
+class HostSyncs(Watcher):
+    metrics = ("host_syncs",)
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__(tally)
+        self._predicts = tally.device.type == "cpu"
+        self._host = HostTensors()
+        self._thread = threading.get_ident()  # another thread's wait does not hold up the step
+
+    @contextlib.contextmanager
+    def around_window(self) -> Iterator[None]:
+        # These reach no dispatch mode on a CPU. A function mode would make Dynamo recompile.
+        with contextlib.ExitStack() as patches:
+            if self._predicts:
+                self._host.add_those_from_the_set_up()
+            for name in ("tolist", "numpy", "cpu", "to") if self._predicts else ("tolist",):
+                patches.enter_context(self._watching(torch.Tensor, name, self._after_method))
+            for holder, name in _WAITS:
+                patches.enter_context(self._watching(holder, name, self._after_wait))
+            yield
+
+    def after_operator(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name = torch_internals.operator_name(operator)
+        if read := read_by(operator, args, kwargs):
+            self._count_read("Tensor.item" if name == _ITEM else name, read)
+        if self._predicts:
+            self._follow(name, args, kwargs, result)
+        elif name in _COPIES:
+            source = args[name == "aten::copy_"]
+            is_blocking = not (kwargs.get("non_blocking") or any(args[2:]))
+            # `tolist` is counted by itself, since printing a tensor hides its copy from us.
+            is_blocking &= "tolist(" not in call_text(caller()).rpartition(".")[2]
+            if is_blocking and isinstance(source, torch.Tensor) and source.is_cpu != result.is_cpu:
+                self.add("host_syncs", 1, name)
+        elif name == _FROM_DATA and not result.is_cpu:
+            self.add("host_syncs", 1, "torch.tensor")
+
+    def _count_read(self, name: str, tensors: list[torch.Tensor]) -> None:
+        if not self._predicts:
+            if not all(tensor.is_cpu for tensor in tensors):
+                self.add("host_syncs", 1, name)
+            return
+        code = caller().f_code
+        is_optimizer = code.co_name in _HOST_READERS and owner(code.co_filename) == "torch"
+        if is_optimizer or any(each.reads_the_host(code) for each in adapters.active()):
+            for tensor in tensors if is_optimizer else ():
+                self._host.add(tensor)
+        elif not all(tensor in self._host or tensor.is_meta for tensor in tensors):
+            self.add("host_syncs", 1, name)
+
+    def _follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """What is computed from the host's tensors alone is the host's too."""
+        first = args[0] if args else None
+        if isinstance(first, torch.Tensor) and name != _FROM_DATA and first not in self._host:
+            return
+        inputs = [] if name == _FROM_DATA else tensors_in([args, *kwargs.values()])
+        if inputs:
+            is_host = all(tensor in self._host for tensor in inputs)
+            is_host = is_host and not (kwargs.get("device") and _moves_to_a_device())
+            if name == "aten::copy_" and not is_host and not any(args[2:]):
+                self.add("host_syncs", 1, name)
+            elif result is first and not is_host and name != "aten::copy_":
+                self._host.discard(first)  # on a GPU, it could not have been the host's
+        else:
+            frame = caller()
+            is_host = is_made_on_the_host(frame)
+            is_users = owner(frame.f_code.co_filename) == "user"
+            if name == _FROM_DATA and is_users and not is_host and _copies_data(call_text(frame)):
+                self.add("host_syncs", 1, "torch.tensor")
+        for tensor in tensors_in(result) if is_host else ():
+            self._host.add(tensor)
+
+    def _after_method(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        tensor = args[0]
+        if name in ("tolist", "numpy"):
+            self._count_read(f"Tensor.{name}", [tensor])
+            return result
+        text = call_text(caller()).rpartition(".to(")[2]
+        to_host = name == "cpu" or bool(NAMES_THE_HOST.search(text))
+        is_blocking = not kwargs.get("non_blocking")
+        if to_host and tensor not in self._host:
+            if is_blocking:
+                self._count_read(f"Tensor.{name}", [tensor])
+            result = _alias(result) if result is tensor else result
+            self._host.add(result)
+        elif not to_host and tensor in self._host and names_a_device(text):
+            if is_blocking and owner(caller().f_code.co_filename) == "user":
+                self.add("host_syncs", 1, "Tensor.to")
+            result = _alias(result)
+        return result
+
+    def _after_wait(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        self.add("host_syncs", 1, name)
+        return result
+
+    @contextlib.contextmanager
+    def _watching(self, holder: Any, name: str, after: Callable[..., Any]) -> Iterator[None]:
+        original, was_own = getattr(holder, name), name in vars(holder)
+
+        def restore() -> None:
+            if was_own:
+                setattr(holder, name, original)
+            elif name in vars(holder):
+                delattr(holder, name)
+
+        @functools.wraps(original)
+        @torch_internals.never_compiled
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if holder is torch.Tensor and type(args[0]) not in PLAIN_TENSORS:
+                # A subclass is told which method was called, and may look that up in a table.
+                restore()
+                try:
+                    result = original(*args, **kwargs)
+                finally:
+                    setattr(holder, name, watched)
+            else:
+                result = original(*args, **kwargs)
+            is_counted = self.tally.amounts is not None and not self.tally.is_ours
+            if not is_counted or threading.get_ident() != self._thread:
+                return result
+            return self._finish(after, name, args, kwargs, result)
+
+        setattr(holder, name, watched)
+        try:
+            yield
+        finally:
+            restore()
+
+    @torch_internals.never_compiled
+    def _finish(
+        self, after: Callable[..., Any], name: str, args: Any, kwargs: Any, result: Any
+    ) -> Any:
+        if torch_internals.is_compiler_tracing():
+            return result
+        with self.tally.ours():
+            return after(name, args, kwargs, result)
+
+
+def _moves_to_a_device() -> bool:
+    text = call_text(caller())
+    return names_a_device(text) and not NAMES_THE_HOST.search(text)
+
+
+def _copies_data(text: str) -> bool:
+    """torch.tensor(data, device=...) copies from pageable memory, which waits for the stream."""
+    return "tensor(" in text and (names_a_device(text) or "new_tensor(" in text)
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Another tensor on the same memory, where a GPU would have made a copy."""
+    if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return tensor.view_as(tensor) if is_tracked else tensor.detach()
