@@ -14,7 +14,7 @@ from pytest_recbench._judge.rules import Rules
 from pytest_recbench._judge.verdicts import Judgement, marked_changed
 from pytest_recbench._launch.rank_group import Launch
 from pytest_recbench._session.evidence import EvidenceSource
-from pytest_recbench._session.windows import without_figures_taken_over
+from pytest_recbench._session.windows import agree_exactly, without_figures_taken_over
 from pytest_recbench.errors import RecbenchError
 from pytest_recbench.results import Measurement
 
@@ -64,7 +64,11 @@ class LaunchHistory:
         """False where the next launch has only timings to settle."""
         checks = (check for each in self.judgements.values() for check in each.checks)
         is_open = any(c.metric in METRICS and c.kind == "exact" and not c.settled for c in checks)
-        return is_open or settings.update or self.count < settings.min_launches
+        if settings.update:
+            # Two launches that agree in every exact figure leave no spread to find.
+            pairs = (launches[:2] for launches in self.ours.values())
+            return is_open or self.count < 2 or not all(agree_exactly(*pair) for pair in pairs)
+        return is_open or self.count < settings.min_launches
 
     def _judgement(self, name: str | None) -> Judgement:
         launches = self.ours[name]

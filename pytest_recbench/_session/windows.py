@@ -75,6 +75,10 @@ def without_figures_taken_over(measurement: Measurement) -> Measurement:
     )
 
 
+def agree_exactly(one: Measurement, other: Measurement) -> bool:
+    return _exact(one.result.metrics) == _exact(other.result.metrics)
+
+
 def _windows(launch: Launch | None) -> dict[str, int]:
     measurements = launch.measurements if launch else []
     return {m.result.name or "": m.watched.window for m in measurements if m.watched}

@@ -37,7 +37,7 @@ def test_the_worst_benchmark_opens_with_its_plots(page):
     assert "the step: 50 ms (+40)" in [box.text for box in find(first, ".iciclelayer .slicetext")]
     assert len(find(first, ".violinlayer .trace")) == 2
     assert len(find(first, ".scatterlayer .trace")) == 2 + 2
-    assert find(page, "h1")[0].text == "recbench: failed"
+    assert find(page, "h1")[0].text == "recbench: failed; not judged: 1 skipped"
 
 
 def test_users_text_stays_text_in_the_table_and_in_plots(page, runs):

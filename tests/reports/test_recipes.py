@@ -172,7 +172,9 @@ def test_the_gitlab_gate(origin, tmp_path, branch, accepted, phrase):
     failures = ElementTree.parse(folder / job["artifacts"]["reports"]["junit"]).iter("failure")
     assert [phrase in failure.text for failure in failures] == [True] * bool(phrase)
     marks = json.loads((folder / job["artifacts"]["reports"]["codequality"]).read_text())
-    assert bool(marks) == (branch == "slow" and bool(phrase)) or accepted == branch
+    assert [mark["severity"] for mark in marks].count("major") == (
+        branch == "slow" and bool(phrase)
+    )
 
 
 def test_on_gitlab_jobs_without_rules_join_the_merge_requests_pipeline():

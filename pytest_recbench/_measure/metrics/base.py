@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -36,11 +36,10 @@ class Tally:
             if (amounts := self.amounts) is not None:
                 amounts[key] = amounts.get(key, 0) + amount
 
-    @contextlib.contextmanager
-    def ours(self) -> Iterator[None]:
+    def as_ours(self, function: Callable[..., Any], *args: Any) -> Any:
         was_ours, self.is_ours = self.is_ours, True
         try:
-            yield
+            return function(*args)
         finally:
             self.is_ours = was_ours
 

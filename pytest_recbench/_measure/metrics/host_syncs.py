@@ -66,8 +66,6 @@ class HostSyncs(Watcher):
         elif name in _COPIES:
             source = args[name == "aten::copy_"]
             is_blocking = not (kwargs.get("non_blocking") or any(args[2:]))
-            # `tolist` is counted by itself, since printing a tensor hides its copy from us.
-            is_blocking &= "tolist(" not in call_text(caller()).rpartition(".")[2]
             if is_blocking and isinstance(source, torch.Tensor) and source.is_cpu != result.is_cpu:
                 self.add("host_syncs", 1, name)
         elif name == _FROM_DATA and not result.is_cpu:
@@ -144,6 +142,8 @@ class HostSyncs(Watcher):
         @functools.wraps(original)
         @torch_internals.never_compiled
         def watched(*args: Any, **kwargs: Any) -> Any:
+            is_counted = self.tally.amounts is not None and not self.tally.is_ours
+            is_counted = is_counted and threading.get_ident() == self._thread
             if holder is torch.Tensor and type(args[0]) not in PLAIN_TENSORS:
                 # A subclass is told which method was called, and may look that up in a table.
                 restore()
@@ -151,12 +151,11 @@ class HostSyncs(Watcher):
                     result = original(*args, **kwargs)
                 finally:
                     setattr(holder, name, watched)
+            elif name == "tolist" and is_counted:  # a GPU's copy must not count a second time
+                result = self.tally.as_ours(original, *args)
             else:
                 result = original(*args, **kwargs)
-            is_counted = self.tally.amounts is not None and not self.tally.is_ours
-            if not is_counted or threading.get_ident() != self._thread:
-                return result
-            return self._finish(after, name, args, kwargs, result)
+            return self._finish(after, name, args, kwargs, result) if is_counted else result
 
         setattr(holder, name, watched)
         try:
@@ -170,8 +169,7 @@ class HostSyncs(Watcher):
     ) -> Any:
         if torch_internals.is_compiler_tracing():
             return result
-        with self.tally.ours():
-            return after(name, args, kwargs, result)
+        return self.tally.as_ours(after, name, args, kwargs, result)
 
 
 def _moves_to_a_device() -> bool:
