@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from pytest_recbench._core.markers import name_in_file, spec_of
 
 
-@dataclass(frozen=True)
-class Collected:
+class Collected(NamedTuple):
     """Paths are absolute, and are texts so that xdist can carry them."""
 
     benchmarks: Mapping[str, list[str]]  # of each file that was collected whole
@@ -28,8 +27,7 @@ class Collected:
         return None
 
 
-@dataclass(frozen=True)
-class BaseInventory:
+class BaseInventory(NamedTuple):
     """The base's side of it. Each file has the path that it would have in the work tree."""
 
     label: str

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -29,8 +29,7 @@ _ORDERLY_ENDS = (
 )
 
 
-@dataclass(frozen=True)
-class _Inventories:
+class _Inventories(NamedTuple):
     ours: Collected | None
     base: BaseInventory | None
 
