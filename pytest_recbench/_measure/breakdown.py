@@ -28,7 +28,7 @@ from pytest_recbench._measure.step import Step, whole
 from pytest_recbench.results import COLLECTOR
 
 _ROUNDS = 5
-_ROUNDS_OF_A_LONG_PERIOD = 2
+_ROUNDS_OF_A_LONG_PERIOD = 1
 _LONG_PERIOD = 20
 _ROUND_MS = 50
 _MOST_STEPS_IN_A_ROUND = 50

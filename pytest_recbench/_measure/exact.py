@@ -7,18 +7,16 @@ import gc
 import math
 import os
 import threading
-import tracemalloc
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_recbench._aggregate import steady
 from pytest_recbench._core import linux
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._core.metrics import KB, MB
 from pytest_recbench._core.text import number
 from pytest_recbench._ipc.messages import WATCHING
 from pytest_recbench._ipc.peers import Peers
-from pytest_recbench._measure import gloo_threads, host_estimate, host_memory, torch_internals
+from pytest_recbench._measure import gloo_threads, host_memory, torch_internals
 from pytest_recbench._measure.call_sites import Stack
 from pytest_recbench._measure.compiled_code import CompiledCode
 from pytest_recbench._measure.devices.base import Device
@@ -27,7 +25,6 @@ from pytest_recbench._measure.metrics.base import Key
 from pytest_recbench._measure.peaks import peak_bytes
 from pytest_recbench._measure.step import Step, whole
 from pytest_recbench._measure.window import (
-    AFFORDABLE,
     Window,
 )
 from pytest_recbench.results import FULL_WINDOW, Watched
@@ -167,22 +164,13 @@ class ExactPass:
         span = window.span()
         self.figures["memory_growth_kb"] = window.growth() / KB
         self.figures["garbage_mb"] = sum(window.garbage[-span:]) / span / MB
-        estimate = window.growth_of(window.host_levels)
-        is_suspect = estimate >= host_memory.RESOLUTION or not host_estimate.has_estimate()
-        ranks = self._peers.agree("the host's memory", [is_suspect, tracemalloc.is_tracing()])
-        if any(rank[1] for rank in ranks) or window.was_cut_short:
-            return
-        growth = 0.0
-        if any(rank[0] for rank in ranks):
-            tensor_leak = max(self._peers.agree("the growth of tensors", window.growth()))
-            affordable = int(AFFORDABLE / max(tensor_leak, 1))
-            longest = whole(max(1, min(window.longest, affordable)), self._step.cycle)
-            stretch = whole(steady.span(2 * longest, longest, period), self._step.cycle)
-            growth = host_memory.traced_growth(self._step, stretch, self._peers)
-        growth = growth if growth >= host_memory.RESOLUTION else 0
-        self.figures["host_growth_kb"] = round(growth / KB)
-        if with_sites and any(self._peers.agree("the host's growth", growth)):
-            self.host_sites = host_memory.growth_by_site(self._step, min(period, window.longest))
+        growth = host_memory.growth(self._step, window, period, self._peers)
+        if growth is not None:
+            self.figures["host_growth_kb"] = round(growth / KB)
+            if with_sites and any(self._peers.agree("the host's growth", growth)):
+                self.host_sites = host_memory.growth_by_site(
+                    self._step, min(period, window.longest)
+                )
 
 
 def _thinned(levels: Sequence[int]) -> list[tuple[int, float]]:

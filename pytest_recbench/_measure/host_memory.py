@@ -6,6 +6,7 @@ import array
 import contextlib
 import gc
 import itertools
+import statistics
 import tracemalloc
 from collections import Counter
 from collections.abc import Iterator
@@ -13,33 +14,63 @@ from collections.abc import Iterator
 from pytest_recbench._aggregate import steady
 from pytest_recbench._core.metrics import KB
 from pytest_recbench._ipc.peers import Peers
+from pytest_recbench._measure import host_estimate
 from pytest_recbench._measure.call_sites import Line, Stack, owner
 from pytest_recbench._measure.collector import collector_off
 from pytest_recbench._measure.step import Step, whole
-from pytest_recbench._measure.window import AFFORDABLE, LEAK, PATIENCE_FOR_GROWTH
+from pytest_recbench._measure.window import AFFORDABLE, LEAK, PATIENCE_FOR_GROWTH, Window
 
 # Tracing makes a step half as slow again, so it runs only where a cheap estimate shows this much.
 RESOLUTION = 4 * KB
+_UNEVEN = 12 * KB  # this much growth comes from steps that add more than most
+_FEW_STEPS = 3
 _TRACED_FRAMES = 30
 _STEPS_FOR_SITES = 10
 
 
-def traced_growth(step: Step, stretch: int, peers: Peers) -> float:
-    """Bytes a step. All ranks run stretches of steps until it stops, or their patience ends."""
-    levels = array.array("q", bytes(8 * stretch * PATIENCE_FOR_GROWTH))  # it must not grow itself
-    growth = 0.0
+def growth(step: Step, window: Window, period: int, peers: Peers) -> float | None:
+    """Bytes a step. None where it cannot be traced."""
+    estimate = window.growth_of(window.host_levels)
+    usual = statistics.median([b - a for a, b in itertools.pairwise(window.host_levels)] or [0])
+    is_blind = not host_estimate.has_estimate()
+    own = [
+        tracemalloc.is_tracing() or window.was_cut_short,
+        is_blind or estimate >= RESOLUTION,
+        is_blind or not all(window.periods()) or estimate - usual >= _UNEVEN,
+        window.growth(),
+    ]
+    ranks = peers.agree("the host's memory", own)
+    is_impossible, is_suspect, is_uneven, tensor_leak = map(max, zip(*ranks, strict=True))
+    if is_impossible or not is_suspect:
+        return None if is_impossible else 0.0
+    longest = whole(max(1, min(window.longest, AFFORDABLE / max(tensor_leak, 1))), step.cycle)
+    stretch = whole(steady.span(2 * longest, longest, period), step.cycle)
+    # The estimate also rises with native memory, such as torch's record of each collective. Where
+    # all steps add alike, a few of them tell whether any of it is Python's.
+    if not is_uneven and (short := whole(_FEW_STEPS, period)) < stretch:
+        found = _traced_growth(step, short, 2, peers)
+        if max(peers.agree("the host's growth", found)) < RESOLUTION:
+            return 0.0
+    found = _traced_growth(step, stretch, PATIENCE_FOR_GROWTH, peers)
+    return found if found >= RESOLUTION else 0.0
+
+
+def _traced_growth(step: Step, stretch: int, most: int, peers: Peers) -> float:
+    """All ranks run stretches of steps until it has stopped, or `most` of them."""
+    levels = array.array("q", bytes(8 * stretch * most))  # it must not grow itself
+    found = 0.0
     with _tracing(step, frames=1):
         for done in range(stretch, len(levels) + 1, stretch):
             for number in range(done - stretch, done):
                 _run(step, is_thorough=number % stretch == 0)
                 levels[number] = tracemalloc.get_traced_memory()[0]
-            growth = steady.growth(levels[:done], stretch)
-            own = [growth < LEAK, levels[done - 1] > AFFORDABLE]
+            found = steady.growth(levels[:done], stretch)
+            own = [found < LEAK, levels[done - 1] > AFFORDABLE]
             ranks = peers.agree("the host's growth", own)
             has_ended = all(rank[0] for rank in ranks) or any(rank[1] for rank in ranks)
             if done > stretch and has_ended:
                 break
-    return growth
+    return found
 
 
 def growth_by_site(step: Step, period: int) -> Counter[Stack]:
