@@ -110,7 +110,7 @@ class Study:
     def advance(self, scenarios):
         """One pytest run. False once there is nothing left to do."""
         if not (self.project / ".git").exists():
-            self._create_project()
+            self.create_project()
         rows = self.rows()
         done = Counter(row["scenario"] for row in rows)
         # The scenario that lags most, so that each meets all of the machine's moods.
@@ -140,7 +140,7 @@ class Study:
         text = "".join(f"{name} = {value!r}\n" for name, value in plant.items())
         (self.project / "plant.py").write_text(text)
 
-    def _create_project(self):
+    def create_project(self):
         self.project.mkdir(parents=True, exist_ok=True)
         (self.project / "test_step.py").write_text(TEST)
         (self.project / "pytest.ini").write_text("[pytest]\n")
