@@ -8,7 +8,10 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_recbench._core import markers
+from pytest_recbench._core import (
+    markers,
+    tracers,  # noqa: F401 (it notes which tracers run already)
+)
 from pytest_recbench._core.options import CHILD_PYTEST, SETTINGS, add_options, read_settings
 from pytest_recbench._core.rootdir import check_rootdir
 from pytest_recbench._measure import adapters

@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pytest_recbench._core.metrics import METRICS
 from pytest_recbench.results import BenchmarkResult, RankResult, RankSample
@@ -14,6 +14,12 @@ from pytest_recbench.results import BenchmarkResult, RankResult, RankSample
 _PERCENTILES = {"latency_p50_ms": 0.5, "latency_p90_ms": 0.9, "latency_p99_ms": 0.99}
 
 _KEPT_STEPS = 100
+# Ranks wait for each other, so the time that any one of them waits for a core may be lost to all.
+_STATE_OF_ALL: dict[str, Callable[[list[float]], float]] = {
+    "others_share": max,
+    "waited_ms": sum,
+    "longest_wait_ms": sum,
+}
 
 REDUCTIONS = ("mean", "sum", "min", "max")
 
@@ -60,7 +66,7 @@ def stack_machine(
 ) -> dict[str, float]:
     """The machine's state, and the step times that tell what others' load has cost."""
     stacked = {
-        name: (max if name == "others_share" else statistics.fmean)([s[name] for s in states])
+        name: _STATE_OF_ALL.get(name, statistics.fmean)([state[name] for state in states])
         for name in states[0]
         if all(name in state for state in states)
     }

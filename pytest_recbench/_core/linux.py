@@ -46,14 +46,36 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
+def childrens_cpu_seconds(pid: int) -> float:
+    """Of all its descendants, whether they still run or have been waited for."""
+    ended = sum(map(int, _stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
+    return ended + sum(cpu_seconds(c) + childrens_cpu_seconds(c) for c in children_of(pid))
+
+
+def waited_seconds(pid: int) -> float | None:
+    """How long the threads of a process and of its descendants have waited for a core."""
+    rows = [read(f"/proc/{pid}/task/{thread}/schedstat").split() for thread in threads(pid)]
+    if not any(rows):
+        return None
+    own = sum(int(row[1]) for row in rows if row) / 1e9
+    return own + sum(waited_seconds(child) or 0 for child in children_of(pid))
+
+
+def stolen_seconds(cpus: Collection[int]) -> float:
+    """For which a hypervisor gave these CPUs to another machine."""
+    return sum(int(row[8]) for row in _cpu_rows(cpus)) / os.sysconf("SC_CLK_TCK")
+
+
+def _cpu_rows(cpus: Collection[int]) -> list[list[str]]:
+    names = {f"cpu{cpu}" for cpu in cpus}
+    rows = (row.split() for row in read("/proc/stat").splitlines() if row.startswith("cpu"))
+    return [row for row in rows if row[0] in names]
+
+
 def idle_seconds(cpus: Collection[int]) -> float | None:
     """Summed over these CPUs; None where the kernel, or a sandbox, does not tell."""
-    names = {f"cpu{cpu}" for cpu in cpus}
-    rows = [row.split() for row in read("/proc/stat").splitlines() if row.startswith("cpu")]
-    ticks = [int(row[4]) + int(row[5]) for row in rows if row[0] in names]
-    return (
-        sum(ticks) / os.sysconf("SC_CLK_TCK") if len(ticks) == len(names) and any(ticks) else None
-    )
+    ticks = [int(row[4]) + int(row[5]) for row in _cpu_rows(cpus)]
+    return sum(ticks) / os.sysconf("SC_CLK_TCK") if len(ticks) == len(cpus) and any(ticks) else None
 
 
 def threads(pid: int | None = None) -> dict[int, str]:

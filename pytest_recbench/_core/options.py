@@ -20,7 +20,7 @@ CHILD_PYTEST = "recbench-second-pytest"  # the plugin of a spawned rank, or of t
 FAILABLE = (*VERDICTS[:-1], MISSING)  # what --recbench-fail-on takes
 
 _REPORTS = ("json", "markdown", "html")
-_MAX_LAUNCHES, _MAX_PAIRED_LAUNCHES = 8, 12
+_MAX_LAUNCHES, _MAX_PAIRED_LAUNCHES = 8, 20
 
 _Reader = Callable[[str, str], Any]
 

@@ -19,6 +19,7 @@ _VERDICT_OF: dict[Position, Verdict] = {
     "beyond": "regressed",
     "unsure": "inconclusive",
 }
+_LAUNCHES_FOR_ANY_NOISE = 8  # that all break a limit, which chance gives once in 256 times
 _HIDDEN_SLOWDOWN = 0.4  # beyond the tolerance: a pass must at least rule this out
 
 
@@ -68,7 +69,10 @@ def against_limit(launched: LaunchFigures, limit: Limit) -> Check:
     is_ever_kept = (
         min(excused) <= limit.value if limit.side == "max" else max(excused) >= limit.value
     )
-    if len(excused) >= launched.max_launches and not is_ever_kept:
+    if (
+        len(excused) >= (launched.max_launches if launched.is_final else _LAUNCHES_FOR_ANY_NOISE)
+        and not is_ever_kept
+    ):
         position = "beyond"  # however noisy the launches were
     return replace(
         uncompared(launched, _VERDICT_OF[position]),

@@ -55,7 +55,8 @@ class LaunchFigures:
             return figure > outer if side == "max" else figure < outer
 
         def has(launches: int) -> bool:
-            return count >= min(launches, self.max_launches)
+            # A smaller budget gives fewer verdicts, and never weaker ones.
+            return count >= (min(launches, self.max_launches) if self.is_final else launches)
 
         if not is_beyond(typical(metric.name, self.figures)):
             return "within"

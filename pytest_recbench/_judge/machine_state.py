@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_recbench._baselines.baseline_format import Entry
-from pytest_recbench._core.metrics import RATIOS, Metric
+from pytest_recbench._core.metrics import METRICS, RATIOS, Metric
 from pytest_recbench.results import Measurement
 
 # A step is part interpreter and part memory traffic.
@@ -76,9 +76,15 @@ def _load(metric: Metric, launch: Measurement, then: Mapping[str, float]) -> flo
     mean = state.get("mean_step_ms")
     if share <= _DISTURBING_SHARE or not (mean and state.get("others_share")):
         return 1.0
-    # Ranks wait for each other, so time taken from any one of them may be lost to all. But a step
-    # needs at least its own CPU time.
-    lost = state.get("others_sum", 0) * share / state["others_share"]
-    undisturbed = max(state.get("cpu_step_ms", 0), mean * (1 - min(lost, _MOST_EXCUSED_SHARE)))
-    seen = launch.result[metric.name] if metric.name.startswith("latency_p") else mean
+    # Ranks wait for each other, so time taken from any one of them may be lost to all. But no more
+    # is lost than they waited for a core, and a step needs at least its own CPU time.
+    lost = mean * min(
+        state.get("others_sum", 0) * share / state["others_share"], _MOST_EXCUSED_SHARE
+    )
+    undisturbed = max(state.get("cpu_step_ms", 0), mean - min(lost, state.get("waited_ms", lost)))
+    seen = mean
+    if metric.name in METRICS and metric.name.startswith("latency_p"):
+        # One step can have taken a whole block's waiting, but no more.
+        seen = launch.result[metric.name]
+        undisturbed = max(undisturbed, seen - state.get("longest_wait_ms", seen))
     return max(1.0, seen / undisturbed) * (1 + _CACHE_COST * share)

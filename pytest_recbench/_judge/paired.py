@@ -13,6 +13,7 @@ from pytest_recbench.results import Measurement
 
 _LEAST_LAUNCHES = 3
 _CERTAINTY = 0.999  # of an alarm; it is looked for after every launch, in every benchmark
+_BEYOND = 0.96  # that a regression exceeds the tolerance; a little more, since it is asked often
 _CONFIDENCE = 0.95  # of a pass, and of each end of the interval
 _QPS_SLACK = 0.1  # every stall widens its interval, and p50 answers for all but stalls
 
@@ -47,12 +48,15 @@ def paired_test(metric: Metric, log_ratios: Sequence[float], tolerance: float) -
     change, ends = math.expm1(mean), (math.expm1(mean - reach), math.expm1(mean + reach))
     sign = 1 if metric.better == "lower" else -1
     is_certain = abs(mean) > t_quantile(_CERTAINTY, count - 1) * error
+    doubt = t_quantile(_BEYOND, count - 1) * error
     tolerance += 1e-12  # a change of just the tolerance is allowed, despite rounding
     verdict: Verdict
     if count < _LEAST_LAUNCHES:
         verdict = "inconclusive"
-    elif is_certain and abs(change) > tolerance:
-        verdict = "regressed" if sign * change > 0 else "improved"
+    elif is_certain and sign * math.expm1(mean - sign * doubt) > tolerance:
+        verdict = "regressed"
+    elif is_certain and -sign * change > tolerance:
+        verdict = "improved"
     else:
         slack = _QPS_SLACK if metric.name == "qps" else 0
         is_within = sign * change <= tolerance and max(sign * e for e in ends) <= tolerance + slack

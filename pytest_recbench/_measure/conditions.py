@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import platform
-import sys
-import tracemalloc
 from collections.abc import Mapping
 
 import torch
 
+from pytest_recbench._core import tracers
 from pytest_recbench._measure import torch_internals
 
 
-def tracer() -> str | None:
-    """What slows Python down right now."""
-    for function in (sys.gettrace(), sys.getprofile()):
-        if function is not None:
-            owner = getattr(function, "__module__", None) or type(function).__module__
-            return {"bdb": "a debugger"}.get(owner, owner.partition(".")[0])
-    if monitoring := getattr(sys, "monitoring", None):
-        for tool in (monitoring.DEBUGGER_ID, monitoring.COVERAGE_ID, monitoring.PROFILER_ID):
-            if name := monitoring.get_tool(tool):
-                return str(name)
-    if torch_internals.is_profiler_on():
-        return "torch's profiler"
-    return "tracemalloc" if tracemalloc.is_tracing() else None
+def tracer_notes() -> list[str]:
+    """For tracers that the test or its code has started."""
+    names = [
+        *tracers.running(),
+        *(["torch's profiler"] if torch_internals.is_profiler_on() else []),
+    ]
+    if not names or tracers.from_outside():
+        return []
+    return [f"The test ran with {' and '.join(names)} on, and the timings include that cost."]
 
 
 def versions(libraries: Mapping[str, str]) -> dict[str, str]:

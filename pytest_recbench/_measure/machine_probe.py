@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pytest_recbench._core import linux
 from pytest_recbench._core.clock import Clock
 from pytest_recbench._core.metrics import MB
+from pytest_recbench._core.unpatched import Unpatched
 
 _LOOP_ROUNDS = 8_000
 _COPY_BYTES = 16 * MB
@@ -27,14 +28,20 @@ class MachineProbe:
         self._loop_ns: list[int] = []
         self._watched = 0.0
         self._explained = 0.0
+        self._waits: list[float] = []  # seconds in each block
+        self._steps = 0
 
     @contextlib.contextmanager
-    def around_block(self) -> Iterator[None]:
+    def around_block(self, steps: int) -> Iterator[None]:
+        waited = self._waited()
         started, before = Clock.monotonic(), self._idle_or_ours()
         yield
         if before is not None and (after := self._idle_or_ours()) is not None:
             self._watched += (Clock.monotonic() - started) * len(self._cpus)
             self._explained += after - before
+        if waited is not None:
+            self._waits.append(max(0, (self._waited() or 0) - waited))
+            self._steps += steps
         self._loop_ns.append(_time_python_loop(_LOOP_ROUNDS if self._gauges_speed else 1))
 
     def figures(self) -> dict[str, float]:
@@ -47,11 +54,20 @@ class MachineProbe:
             found["copy_ms"] = _time_copy() / 1e6
         if self._cpus and self._watched >= _LEAST_WATCHED_SECONDS * len(self._cpus):
             found["others_share"] = min(max(1 - self._explained / self._watched, 0.0), 1.0)
+            if self._waits:
+                found["waited_ms"] = 1e3 * sum(self._waits) / self._steps
+                found["longest_wait_ms"] = 1e3 * max(self._waits)
         return found
+
+    def _waited(self) -> float | None:
+        waited = linux.waited_seconds(Unpatched.getpid()) if self._cpus else None
+        return None if waited is None else waited + linux.stolen_seconds(self._cpus)
 
     def _idle_or_ours(self) -> float | None:
         idle = linux.idle_seconds(self._cpus)
-        return None if idle is None else idle + Clock.cpu_ns() / 1e9
+        if idle is None:
+            return None
+        return idle + Clock.cpu_ns() / 1e9 + linux.childrens_cpu_seconds(Unpatched.getpid())
 
 
 def _time_python_loop(rounds: int) -> int:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pytest_recbench._core import validate
+from pytest_recbench._core import tracers, validate
 from pytest_recbench._core.markers import Spec
 from pytest_recbench._core.metrics import METRICS, Limit
-from pytest_recbench._measure import conditions
 from pytest_recbench._measure.custom_metrics import CustomFigure, attach
 from pytest_recbench._measure.passes import Counts, Passes
 from pytest_recbench._measure.samples import sparse_batch_sizes
@@ -78,7 +77,7 @@ class MeasurementLog:
                     self._passes.workload.describe([None] * size),
                     self._passes.workload.versions(),
                     self.spec.limits,
-                    slowed_by=conditions.tracer(),
+                    slowed_by=tracers.from_outside(),
                 )
             )
         for (index, _), figure in self._custom.items():

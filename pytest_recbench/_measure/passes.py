@@ -20,6 +20,7 @@ from pytest_recbench._aggregate.ranks import (
     stack_ranks,
     thinned_ms,
 )
+from pytest_recbench._core import tracers
 from pytest_recbench._core.metrics import MB
 from pytest_recbench._core.serialize import from_plain, to_plain
 from pytest_recbench._ipc.messages import Trace
@@ -110,6 +111,7 @@ class Passes:
         samples = {
             name: timer.sample(exact[name].figures | risen, count) for name, timer in timers.items()
         }
+        notes += conditions.tracer_notes()
         machine, measurements = probe.figures(), []
         for name, timer in timers.items():
             own_notes = [*notes, *exact[name].notes, *exact[name].count_again()]
@@ -238,7 +240,7 @@ class Passes:
         own = own | {
             "sample": vars(sample),
             "samples": statistics.fmean(known) if known == step.samples else None,
-            "tracer": conditions.tracer(),
+            "tracer": tracers.from_outside(),
         }
         ranks = self.peers.agree("the end of the measurement", own)
         samples = [RankSample(**rank["sample"]) for rank in ranks]

@@ -180,6 +180,6 @@ def time_in_turns(
     while turns.take(any(timer.steps_left(steps, min_steps) for timer in order)):
         for timer in order:
             if count := timer.next_block(steps):
-                with probe.around_block():
+                with probe.around_block(count):
                     timer.run_block(count)
         order.reverse()

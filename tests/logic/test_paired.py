@@ -30,7 +30,7 @@ def test_t_quantiles_are_those_of_the_tables(probability, freedom, tabled):
 
 def settle(ratios, metric=P50):
     taken = []
-    for ratio in itertools.islice(ratios, 12):
+    for ratio in itertools.islice(ratios, 20):
         taken.append(math.log(ratio))
         test = paired_test(metric, taken, 0.05)
         if test.settled:
@@ -46,16 +46,16 @@ def settle(ratios, metric=P50):
         (P50, [0.9], ("improved", 3)),
         (QPS, [0.9], ("regressed", 3)),
         (QPS, [1.1], ("improved", 3)),
-        (P50, [0.7, 1.4], ("inconclusive", 12)),
-        (QPS, [0.6, 1.6], ("inconclusive", 12)),
-        (P50, [3, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1], ("inconclusive", 12)),
+        (P50, [0.7, 1.4], ("inconclusive", 20)),
+        (QPS, [0.6, 1.6], ("inconclusive", 20)),
+        (P50, [3, *[1] * 19], ("inconclusive", 20)),
     ],
 )
 def test_verdicts(metric, ratios, expected):
     assert settle(itertools.cycle(ratios), metric) == expected
 
 
-@pytest.mark.parametrize(("shift", "least", "most"), [(1.0, 0, 4), (1.1, 950, 1000)])
+@pytest.mark.parametrize(("shift", "least", "most"), [(1.0, 0, 4), (1.04, 0, 50), (1.1, 990, 1000)])
 def test_alarms_in_a_thousand_checks_with_launches_that_spread_by_4_percent(shift, least, most):
     rng = random.Random(0)
     ratios = (shift * rng.lognormvariate(0, 0.04) for _ in itertools.count())

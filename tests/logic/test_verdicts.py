@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytest_recbench._baselines.baseline_format import BaselineFile, Entry, Stored, parse, render
 from pytest_recbench._baselines.entries import updated_entry
 from pytest_recbench._baselines.store import Baseline
-from pytest_recbench._core.metrics import METRICS, Limit
+from pytest_recbench._core.metrics import METRICS, Limit, Metric
 from pytest_recbench._judge.launch_figures import LaunchFigures
 from pytest_recbench._judge.rules import Rules
 from pytest_recbench._judge.verdicts import judge
@@ -185,6 +185,32 @@ def test_the_machines_state_withholds_an_alarm_but_makes_no_pass(now, verdict, d
 def test_launches_that_a_faster_machine_kept_within_the_bound_do_not_veto_an_alarm(speed, verdict):
     launches = [on_machine(ms, speed) for ms in (13, 10.5, 13, 13, 10.5, 13, 13, 13)]
     assert judge(launches, recorded(on_machine(10)), RULES).verdict == verdict
+
+
+@pytest.mark.parametrize(("waited", "verdict"), [(2, "regressed"), (20, "inconclusive")])
+def test_load_excuses_no_more_than_the_ranks_waited_for_a_core(waited, verdict):
+    sleeping = on_machine(25, others=0.5, cpu=0.1)
+    now = replace(sleeping, machine={**sleeping.machine, "waited_ms": waited})
+    assert judge([now] * 8, recorded(on_machine(5)), RULES).verdict == verdict
+
+
+@pytest.mark.parametrize("name", ["latency_p99_ms", "latency_per_item"])
+def test_load_does_not_excuse_a_figure_far_above_the_steps_mean(name):
+    now = on_machine(12, others=0.5)
+    now = replace(
+        now,
+        result=replace(now.result, metrics={name: 500}),
+        machine={**now.machine, "waited_ms": 2, "longest_wait_ms": 30},
+        custom=() if name in METRICS else (Metric(name, "timing", "lower", None),),
+        limits=(Limit(name, "max", 20, ""),),
+    )
+    assert judge([now] * 8, Baseline("cpu"), RULES).breaks_a_limit
+
+
+@pytest.mark.parametrize(("metric", "launches"), [(P50, 1), (P50, 2), ("memory_peak_mb", 1)])
+def test_a_smaller_budget_never_lowers_the_proof(metric, launches):
+    baseline, rules = recorded(launch(**{metric: 10})), replace(RULES, max_launches=launches)
+    assert settle([40] * 8, baseline, metric, rules) == ("inconclusive", launches)
 
 
 def test_launches_stop_once_lasting_load_explains_the_suspicion():

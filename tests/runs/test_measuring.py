@@ -1,5 +1,7 @@
 """Known answers, from real ranks on a fake clock."""
 
+import os
+
 import pytest
 
 TESTS = """
@@ -254,9 +256,20 @@ def test_drift_is_reported(run):
 
 
 @pytest.mark.parametrize("tracer", ["cProfile", "tracemalloc", "torch"])
-def test_a_tracer_on_one_rank_leaves_the_timings_unjudged(run, tracer):
-    run.check(f"test_traced[{tracer}]", "passed")
-    assert "neither judged nor recorded" in str(run.benchmark(f"test_traced[{tracer}]")["notes"])
+def test_a_tracer_that_the_test_starts_is_its_own_cost(run, tracer):
+    run.check(f"test_traced[{tracer}]", "failed", "breaks its limit", "timings include that cost")
+
+
+def test_a_tracer_around_pytest_leaves_the_timings_unjudged(project):
+    project.tests("""
+        @perf_benchmark(max_latency_ms=0, world_size=1, warmup=0, steps=1, window=0)
+        def test_it():
+            time.sleep(0.001)
+    """)
+    tracing = "import sys; sys.setprofile(lambda *_: None)"
+    project.write("tracing.py", tracing)
+    run = project.run("-ptracing", PYTHONPATH=f"{project.path}:{os.environ.get('PYTHONPATH', '')}")
+    assert "neither judged nor recorded" in run.succeeded().output
 
 
 def test_a_p99_limit_gets_enough_steps(run):
