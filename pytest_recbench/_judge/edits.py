@@ -34,7 +34,7 @@ class Edits:
                     (each for each in stack if each.digest and is_suspect(each)), None
                 ):
                     is_edited = self._diff is None or self._is_in_diff(frame)
-                    return Place(frame.where, _describe(frame, stack), is_edited)
+                    return Place(frame.where, self._with_hints(frame, stack), is_edited)
         stack = stacks[-1] if stacks else ()
         called = next((frame for frame in stack if frame.digest), stack[0] if stack else None)
         text = _describe(called, stack) if called else ""
@@ -44,9 +44,14 @@ class Edits:
             return Place(
                 edited[0], ", ".join(filter(None, [text, f"after the change at {edited[0]}"])), True
             )
-        if 0 < len(edited) <= _MOST_HINTS:
-            text = "; ".join(filter(None, [text, f"also new: {' and '.join(edited)}"]))
+        text = self._with_hints(called, stack) if called else ""
         return Place(called.where if called else next(iter(edited), None), text)
+
+    def _with_hints(self, frame: Frame, stack: Stack) -> str:
+        """The fault may be another new line, such as one that no longer detaches a result."""
+        others = [place for place in self.edited_places() if place != frame.where]
+        hint = f"; also new: {' and '.join(others)}" if 0 < len(others) <= _MOST_HINTS else ""
+        return _describe(frame, stack) + hint
 
     def edited_places(self) -> list[str]:
         """The first line of each run of edited lines that were executed."""

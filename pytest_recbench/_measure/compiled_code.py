@@ -44,12 +44,18 @@ class CompiledCode:
         """The counts so far, and a note for each function that now runs eagerly."""
         counts: dict[Key, float] = {}
         notes = []
-        met = set()
-        for reason, frames in torch_internals.graph_breaks():
-            lines = [Line(f.filename, f.lineno or 0, f.name) for f in frames]
-            callers = self._callers_of(lines[0]) if lines else None
-            if callers is not None and lines[-1][:2] not in met:
-                met.add(lines[-1][:2])
+        breaks = [
+            (reason, [Line(f.filename, f.lineno or 0, f.name) for f in frames])
+            for reason, frames in torch_internals.graph_breaks()
+            if frames
+        ]
+        # Dynamo meets a break again in each function on the way to it.
+        stacks = {tuple(line[:2] for line in lines) for _, lines in breaks}
+        met = {stack[start:] for stack in stacks for start in range(1, len(stack))}
+        for reason, lines in breaks:
+            callers, places = self._callers_of(lines[0]), tuple(line[:2] for line in lines)
+            if callers is not None and places not in met:
+                met.add(places)
                 counts[Key("graph_breaks", _short(reason), _users(lines) + callers)] = 1
         for frame in torch_internals.compiled_frames():
             start = Line(frame.file, frame.line, frame.function)
@@ -68,7 +74,7 @@ class CompiledCode:
                 reason = f"{name} runs eagerly: {_short(frame.why_skipped)}"
                 notes.append(f"torch.compile gave up, so {reason}.")
                 place = start._replace(number=frame.skipped_at or frame.line)
-                if place[:2] not in met:
+                if (place[:2],) not in met:
                     counts[Key("graph_breaks", reason, _users([place]) + callers)] = 1
         return counts, notes
 

@@ -18,7 +18,7 @@ from pytest_recbench._measure import host_estimate
 from pytest_recbench._measure.call_sites import Line, Stack, owner
 from pytest_recbench._measure.collector import collector_off
 from pytest_recbench._measure.step import Step, whole
-from pytest_recbench._measure.window import AFFORDABLE, LEAK, PATIENCE_FOR_GROWTH, Window
+from pytest_recbench._measure.window import AFFORDABLE, GAINED, LEAK, PATIENCE_FOR_GROWTH, Window
 
 # Tracing makes a step half as slow again, so it runs only where a cheap estimate shows this much.
 RESOLUTION = 4 * KB
@@ -31,12 +31,17 @@ _STEPS_FOR_SITES = 10
 def growth(step: Step, window: Window, period: int, peers: Peers) -> float | None:
     """Bytes a step. None where it cannot be traced."""
     estimate = window.growth_of(window.host_levels)
-    usual = statistics.median([b - a for a, b in itertools.pairwise(window.host_levels)] or [0])
+    rises = [b - a for a, b in itertools.pairwise(window.host_levels)] or [0]
+    usual = statistics.median(rises)
+    # A leak on one step in the whole window need not show in the lowest levels.
+    has_jump = not any(each[GAINED] for each in window.steps) and (
+        max(rises[1:], default=0) - usual >= LEAK * window.longest / 2
+    )
     is_blind = not host_estimate.has_estimate()
     own = [
         tracemalloc.is_tracing() or window.was_cut_short,
-        is_blind or estimate >= RESOLUTION,
-        is_blind or not all(window.periods()) or estimate - usual >= _UNEVEN,
+        is_blind or has_jump or estimate >= RESOLUTION,
+        is_blind or has_jump or not all(window.periods()) or estimate - usual >= _UNEVEN,
         window.growth(),
     ]
     ranks = peers.agree("the host's memory", own)

@@ -7,6 +7,7 @@ any device cannot be told from code that is written for none.
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import gc
 import linecache
@@ -22,8 +23,11 @@ from pytest_recbench._measure import torch_internals
 from pytest_recbench._measure.call_sites import call_text, owner
 
 NAMES_THE_HOST = re.compile(r"""["']cpu["']|\.cpu\(\)|from_numpy|frombuffer|pin_memory=True""")
+_HOST_ARGUMENT = re.compile(r"cpu|host", re.IGNORECASE)
 _FACTORY = re.compile(r"torch\.(tensor|\w+Tensor|zeros|ones|empty|full|arange|rand\w*)\(")
-_NAMES_A_DEVICE = re.compile(r"device|cuda")
+_NAMES_A_DEVICE = re.compile(r"device|cuda", re.IGNORECASE)
+_DEVICE_OF = re.compile(r"device=(\w+)\.device")
+_CONSTRUCTOR = re.compile(r"[Tt]ensor\(|asarray\(")
 
 
 class HostTensors:
@@ -32,7 +36,7 @@ class HostTensors:
     def __init__(self) -> None:
         self._known: dict[int, weakref.ref[torch.Tensor]] = {}
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
+    def __contains__(self, tensor: object) -> bool:
         ref = self._known.get(id(tensor))
         return ref is not None and ref() is tensor
 
@@ -52,13 +56,31 @@ class HostTensors:
                     self.add(value)  # type: ignore[arg-type]
 
 
-def is_made_on_the_host(frame: FrameType) -> bool:
+def is_made_on_the_host(frame: FrameType, is_from_data: bool, host: HostTensors) -> bool:
     """For a tensor that this frame makes from nothing, or from Python's data."""
     text = call_text(frame)
     if NAMES_THE_HOST.search(text):
         return True
-    is_plain_factory = bool(_FACTORY.match(text)) and not names_a_device(text) and "**" not in text
-    return is_plain_factory and owner(frame.f_code.co_filename) != "user"
+    if is_from_data and not _CONSTRUCTOR.search(text):
+        return True  # torch has made it of a number or a list, as in x[[0, 1]]
+    if like := _DEVICE_OF.search(text):
+        return frame.f_locals.get(like[1]) in host
+    return names_no_device(text) and owner(frame.f_code.co_filename) != "user"
+
+
+def names_no_device(text: str) -> bool:
+    """Whether it is a call such as torch.zeros(3), which is on the host unless torch is told."""
+    return bool(_FACTORY.match(text)) and not names_a_device(text) and "**" not in text
+
+
+def is_moved_to_the_host(frame: FrameType | None) -> bool:
+    """In a call of `to`. A library's `to`, such as a batch's, does what the user's line says."""
+    while frame:
+        _, is_move, arguments = call_text(frame).rpartition(".to(")
+        if is_move and _HOST_ARGUMENT.search(arguments):
+            return True
+        frame = None if owner(frame.f_code.co_filename) == "user" else frame.f_back
+    return False
 
 
 def names_a_device(text: str) -> bool:
@@ -73,7 +95,8 @@ def _users_namespaces() -> Iterator[tuple[str, Mapping[str, object]]]:
         frame = frame.f_back
     for thing in gc.get_objects():
         if file := _users_file(type(thing)):  # type: ignore[arg-type,assignment]
-            yield file, getattr(thing, "__dict__", {})
+            with contextlib.suppress(AttributeError):  # not getattr, which a class can take over
+                yield file, object.__getattribute__(thing, "__dict__")
 
 
 @functools.cache
@@ -95,7 +118,10 @@ def _host_names(file: str) -> frozenset[str]:
             name = getattr(target, "id", None) or getattr(target, "attr", "")
             text = ast.unparse(value)
             last = text.rpartition(".to(")[2]
-            names[isinstance(value, ast.Call) and bool(NAMES_THE_HOST.search(last))].add(name)
+            is_host = isinstance(value, ast.Call) and bool(NAMES_THE_HOST.search(last))
+            is_update = ast.unparse(target) in text and not names_a_device(text)
+            if is_host or not is_update:
+                names[is_host].add(name)
     return frozenset(names[True] - names[False])
 
 

@@ -9,7 +9,7 @@ from pytest_recbench._ipc.peers import Peers
 from pytest_recbench._measure.collector import collector_off
 from pytest_recbench._measure.devices.base import Device
 from pytest_recbench._measure.step import Step, whole
-from pytest_recbench._measure.window import ALLOCATED, Window
+from pytest_recbench._measure.window import ALLOCATED, PATIENCE_FOR_COUNTS, Window
 
 _ROUNDS = 3
 _STEPS_IN_ALL_ROUNDS = 30  # a longer period gets fewer rounds
@@ -31,8 +31,9 @@ def peak_bytes(step: Step, window: Window, period: int, device: Device, peers: P
         phases = {phase for rank in peers.agree("the steps to measure", own) for phase in rank}
         rounds = max(1, min(_ROUNDS, max(_STEPS_IN_ALL_ROUNDS, _ROUNDS * step.cycle) // period))
     else:
-        length = whole(window.longest / _MOST_MEASURED, step.cycle)
-        period = math.ceil(window.longest / length)
+        steps = PATIENCE_FOR_COUNTS * window.longest  # so that two periods can coincide
+        length = whole(steps / _MOST_MEASURED, step.cycle)
+        period = math.ceil(steps / length)
         phases, rounds = set(range(period)), 1
 
     leak, peaks = window.growth(), dict.fromkeys(phases, math.inf)

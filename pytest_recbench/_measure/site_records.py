@@ -10,12 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from pytest_recbench._aggregate.sites import RankSite
-from pytest_recbench._core.metrics import KB, MB
+from pytest_recbench._core.metrics import KB, MB, METRICS
 from pytest_recbench._measure.call_sites import Line, Stack, library_path, owner
 from pytest_recbench._measure.exact import ExactPass
 from pytest_recbench._measure.memory_sites import MemorySites, Origin
 from pytest_recbench._measure.metrics.base import Key
-from pytest_recbench._measure.window import ALLOCATED
 from pytest_recbench.results import Frame
 
 _SENT_SITES = 200  # of one metric
@@ -25,7 +24,7 @@ def of_exact_pass(exact: ExactPass, memory: MemorySites) -> dict[Key, float]:
     """Call it right after the pass, before another step is watched."""
     assert exact.window
     span = exact.window.span()
-    found = {key: amount for key, amount in exact.counts.items() if key != ALLOCATED}
+    found = {key: amount for key, amount in exact.counts.items() if key.metric in METRICS}
     found |= of_tensors("memory_peak_mb", memory.peak_of_last(exact.window.longest), MB)
     found |= of_tensors("garbage_mb", sum(memory.garbage[-span:], Counter()), MB * span)
     if exact.figures.get("memory_growth_kb"):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import functools
-import re
 from typing import Any
 
 import torch
@@ -22,8 +22,15 @@ _UNTAGGED = (
     "aten::_to_sparse",
     "aten::_unique",
     "aten::_coalesce",
+    # In inference mode these reach us whole, and not as the operators that they are made of.
+    "aten::where",
+    "aten::nonzero_numpy",
+    "aten::argwhere",
+    "aten::repeat_interleave",
+    "aten::linalg_inv",
+    "aten::linalg_cholesky",
+    "aten::linalg_solve",
 )
-_ONE_HOT_WITH_CLASSES = re.compile(r"[\w.]*one_hot\(.*,\s*(num_classes\s*=\s*)?\w", re.DOTALL)
 
 
 def read_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -36,7 +43,12 @@ def read_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tens
         # `x[mask] = 0` becomes masked_fill.
         is_fill = name != "aten::index" and args[2].numel() == 1 and not any(args[3:4])
         return [] if is_fill and len(tensors_in(args[1])) == 1 else masks
-    if name == "aten::repeat_interleave" and kwargs.get("output_size") is not None:
+    if name == "aten::repeat_interleave":
+        has_counts = len(args) == 1 or isinstance(args[1], torch.Tensor)
+        return tensors_in(args)[-1:] if has_counts and kwargs.get("output_size") is None else []
+    if name == "aten::where" and len(args) > 1:
+        return []
+    if name == "aten::one_hot" and args[1:] not in ((), (-1,)):
         return []
     if name == "aten::_local_scalar_dense" and _is_a_check_on_cpu_alone(args[0]):
         return []
@@ -53,4 +65,17 @@ def _name_if_it_may_wait(operator: Any) -> str | None:
 
 def _is_a_check_on_cpu_alone(tensor: torch.Tensor) -> bool:
     """Given the number of classes, one_hot checks its indices on a CPU, and not on a GPU."""
-    return tensor.is_cpu and bool(_ONE_HOT_WITH_CLASSES.match(call_text(caller())))
+    text = call_text(caller())
+    return tensor.is_cpu and "one_hot(" in text and _gives_the_classes(text)
+
+
+@functools.cache
+def _gives_the_classes(text: str) -> bool:
+    try:
+        call = ast.parse(f"({text})", mode="eval").body
+    except SyntaxError:  # Python 3.10 gives a line, and not the call
+        return False
+    if not (isinstance(call, ast.Call) and ast.unparse(call.func).endswith("one_hot")):
+        return False
+    classes = [*call.args[1:], *(k.value for k in call.keywords if k.arg == "num_classes")]
+    return bool(classes) and ast.unparse(classes[0]) != "-1"

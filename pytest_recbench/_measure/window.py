@@ -22,11 +22,12 @@ from pytest_recbench._measure.metrics.base import Key, Tally, Watcher
 from pytest_recbench._measure.step import Step
 from pytest_recbench._measure.tensor_memory import Storages
 
-ALLOCATED = Key("allocated", "", ())  # no metric: it tells steps with other peaks apart
+# No metrics: they tell apart steps that run the same code, but on other memory.
+ALLOCATED, GAINED = Key("allocated", "", ()), Key("gained", "", ())
 LEAK = METRICS["memory_growth_kb"].floor * KB
 
 # In multiples of the longest period that is looked for.
-_PATIENCE_FOR_COUNTS = 3  # something that happens once, and then a period, twice
+PATIENCE_FOR_COUNTS = 3  # something that happens once, and then a period, twice
 PATIENCE_FOR_GROWTH = 6  # a cache that is full after four, and two to see that
 # A leak is watched no longer than the machine can afford.
 AFFORDABLE, UNAFFORDABLE = 256 * MB, 2048 * MB
@@ -69,13 +70,17 @@ class Window:
 
     def watch(self) -> None:
         with self._watching():
-            self._end_step(is_thorough=False)
+            before, _ = self._end_step(is_thorough=False)
             while True:
                 self._step.prepare()
                 with self._device.following_allocations():
-                    self.steps.append(self._count_step())
-                    is_due = self._is_due()
+                    amounts = self._count_step()
+                    is_due = self._is_due(len(self.steps) + 1)
                     level, garbage = self._end_step(is_due and self._may_be_leaking())
+                # Before the first step, only a part of the memory is known.
+                amounts[GAINED], before = (level - before if self.steps else 0), level
+                kind = frozenset(amounts.items())
+                self.steps.append(self._kinds_of_step.setdefault(kind, amounts))
                 self.levels.append(level)
                 self.garbage.append(garbage)
                 self.host_levels.append(host_estimate.estimate())
@@ -84,7 +89,7 @@ class Window:
 
     def count_again(self, steps: int) -> list[Amounts]:
         with self._watching():
-            counted = []
+            counted: list[Amounts] = []
             for _ in range(steps):
                 self._step.prepare()
                 counted.append(self._count_step())
@@ -122,10 +127,10 @@ class Window:
         return growth
 
     def _may_be_leaking(self) -> bool:
-        return len(self.steps) > self.longest and self.levels[-1] > self.levels[0]
+        return len(self.steps) >= self.longest and self.levels[-1] > self.levels[0]
 
-    def _is_due(self) -> bool:
-        cycles, rest = divmod(len(self.steps), self._step.cycle)
+    def _is_due(self, steps: int) -> bool:
+        cycles, rest = divmod(steps, self._step.cycle)
         first = self.longest // self._step.cycle + 1  # the earliest that can settle anything
         gap = max(1, min(_STEPS_BETWEEN_AGREEMENTS, self.longest // 4) // self._step.cycle)
         return not rest and (
@@ -136,7 +141,7 @@ class Window:
         steps, risen = len(self.steps), self.levels[-1] - self.levels[0]
         is_enough = self.is_single or (
             steps > self.longest
-            and (steps >= _PATIENCE_FOR_COUNTS * self.longest or all(self.periods()))
+            and (steps >= PATIENCE_FOR_COUNTS * self.longest or all(self.periods()))
             and (
                 steps >= PATIENCE_FOR_GROWTH * self.longest
                 or self.growth() < LEAK
@@ -161,7 +166,7 @@ class Window:
                 stack.enter_context(watcher.around_window())
             yield
 
-    def _count_step(self) -> Amounts:
+    def _count_step(self) -> dict[Key, float]:
         amounts: dict[Key, float] = {}
         self._tally.amounts, self.storages.allocated = amounts, 0
         try:
@@ -173,7 +178,7 @@ class Window:
         finally:
             self._tally.amounts = None
         amounts[ALLOCATED] = self.storages.allocated
-        return self._kinds_of_step.setdefault(frozenset(amounts.items()), amounts)
+        return amounts
 
     def _end_step(self, is_thorough: bool) -> tuple[int, int]:
         with self._sites.collecting() if self._sites else contextlib.nullcontext():

@@ -3,7 +3,7 @@
 import pytest
 
 TESTS = """
-import collections, gc, itertools, threading
+import collections, gc, io, itertools, threading, unittest.mock
 import numpy as np
 from fake_clock import tick
 
@@ -12,6 +12,8 @@ pytestmark = perf_benchmark(world_size=1, warmup=0, steps=2, window=10)
 
 def megabytes(count):
     return torch.empty(int(count * MB), dtype=torch.uint8)
+
+HOST = torch.device("cpu")
 
 class Counter:
     def __init__(self):
@@ -45,6 +47,17 @@ READS = {
     "to_the_device": lambda x: torch.tensor([1, 2], device=x.device),
     "numpy_to_the_device": lambda x: torch.from_numpy(np.ones(2)).to(x.device),
     "synchronize": lambda x: torch.cpu.synchronize(),
+    "upload": lambda x: torch.zeros(4).to(x.device),
+    "upload_in_place": lambda x: x.copy_(torch.ones(4, device="cpu")),
+    "named_host": lambda x: x.to(HOST),
+    "saved": lambda x: torch.save(x, io.BytesIO()),
+    "inference": torch.inference_mode()(lambda x: torch.where(x > 0)),
+    "inference_repeats": torch.inference_mode()(lambda x: x.repeat_interleave(x.long())),
+    "copy_then_index": lambda x: x.cpu()[[0, 1]].tolist(),
+    "copy_then_alike": lambda x: ((h := x.cpu()) + torch.ones(4, device=h.device)).tolist(),
+    "no_inference": torch.inference_mode()(lambda x: torch.where(x > 0, x, x).repeat_interleave(2)),
+    "no_assignment": lambda x: torch.zeros(4, device="cpu").__setitem__(0, 1.0),
+    "no_positional_wait": lambda x: x.to("cpu", torch.float32, True),
     "no_shape": lambda x: (x.shape, len(x), x.numel(), int(x.size(0))),
     "no_move": lambda x: x.to(x.device).to(torch.float64),
     "no_wait": lambda x: x.to("cpu", non_blocking=True),
@@ -59,6 +72,28 @@ READS = {
 @pytest.mark.parametrize("read", READS)
 def test_read(recbench, read):
     recbench(READS[read], torch.ones(4), window=1)
+
+class Settings:
+    __slots__ = ()
+    __getattr__ = {}.__getitem__
+
+def test_watching_leaves_the_step_as_it_is(recbench):
+    weight, settings = torch.ones(2, requires_grad=True), Settings()
+    def step():
+        (moved := weight.to("cpu")).sum().backward()
+        assert moved.grad is not None
+    recbench(step)
+    with unittest.mock.patch.object(torch.Tensor, "cpu", return_value=None) as mocked:
+        recbench(lambda: weight.cpu(), name="mocked")
+    mocked.assert_called_with()
+
+def test_one_line_for_all_steps(recbench):
+    steps, kept, pending, host = itertools.count(), {}, [], {}
+    recbench(lambda: kept.update({next(steps) // 10: megabytes(4)}), name="leak")
+    recbench(lambda: host.update({next(steps) // 10: np.ones(MB // 2)}), name="host")
+    kept.clear()
+    flush = lambda: pending.append(megabytes(1)) or len(pending) < 10 or pending.clear()
+    recbench(flush, name="flushed")
 
 def test_reads_of_the_hosts_own_tensors(recbench):
     weight, counter = torch.nn.Parameter(torch.ones(2)), Counter()
@@ -203,6 +238,13 @@ def test_breaks(recbench):
     assert [each.graph_breaks for each in results.values()] == [0, 1, 0]
     assert [each.recompiles for each in results.values()] == [0, 0, 0]
 
+def test_each_call_breaks(recbench):
+    @torch.compile(backend="eager")
+    def twice(x):
+        x = branching(x)
+        return branching(x) * 2
+    assert recbench(twice, torch.ones(2)).graph_breaks == 2
+
 def test_limit(recbench):
     steps = itertools.count()
     @torch.compile(backend="eager")
@@ -224,7 +266,7 @@ def metrics(run, test, name=None):
 
 def test_each_way_to_read_a_tensor_counts_once_and_the_harmless_ones_never(run):
     reads = [test for test in run.cases if test.startswith("test_read[")]
-    assert len(reads) == 30
+    assert len(reads) == 41
     found = {test: metrics(run, test)["host_syncs"] for test in reads}
     assert found == {test: "[no_" not in test for test in reads}
     assert metrics(run, "test_reads_of_the_hosts_own_tensors")["host_syncs"] == 0
@@ -237,6 +279,18 @@ def test_periodic_work_counts_at_its_true_mean(run, every):
     assert found["collective_mb"] == pytest.approx(4 / every[0])
     assert found["host_syncs"] == pytest.approx(2 / every[-1])
     assert found["memory_peak_mb"] == pytest.approx(2, abs=0.01)
+
+
+def test_watching_changes_no_result(run):
+    run.check("test_watching_leaves_the_step_as_it_is", "passed")
+
+
+def test_memory_has_a_period_even_where_every_step_runs_the_same_lines(run):
+    test = "test_one_line_for_all_steps"
+    assert metrics(run, test, "leak")["memory_growth_kb"] == pytest.approx(409.6)
+    assert metrics(run, test, "host")["host_growth_kb"] == pytest.approx(410, abs=1)
+    flushed = metrics(run, test, "flushed")
+    assert (flushed["memory_peak_mb"], flushed["memory_growth_kb"]) == (10, 0)
 
 
 def test_a_peak_counts_if_it_recurs(run):

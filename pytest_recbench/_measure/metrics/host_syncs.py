@@ -16,7 +16,9 @@ from pytest_recbench._measure.host_tensors import (
     NAMES_THE_HOST,
     HostTensors,
     is_made_on_the_host,
+    is_moved_to_the_host,
     names_a_device,
+    names_no_device,
 )
 from pytest_recbench._measure.metrics.base import Tally, Watcher
 from pytest_recbench._measure.operators import PLAIN_TENSORS, tensors_in
@@ -29,6 +31,7 @@ _WAITS = (
     (torch.cuda.Stream, "synchronize"),
     (torch.cuda.Event, "synchronize"),
 )
+_READS = ("tolist", "numpy", "__reduce_ex__")  # the last is behind torch.save and pickle
 _ITEM = "aten::_local_scalar_dense"  # also behind float(), int() and bool()
 _FROM_DATA = "aten::lift_fresh"
 _COPIES = ("aten::_to_copy", "aten::copy_")
@@ -43,6 +46,7 @@ class HostSyncs(Watcher):
         super().__init__(tally)
         self._predicts = tally.device.type == "cpu"
         self._host = HostTensors()
+        self._unplaced = HostTensors()  # the user's, made with no device named
         self._thread = threading.get_ident()  # another thread's wait does not hold up the step
 
     @contextlib.contextmanager
@@ -51,10 +55,12 @@ class HostSyncs(Watcher):
         with contextlib.ExitStack() as patches:
             if self._predicts:
                 self._host.add_those_from_the_set_up()
-            for name in ("tolist", "numpy", "cpu", "to") if self._predicts else ("tolist",):
-                patches.enter_context(self._watching(torch.Tensor, name, self._after_method))
+            for name in (*_READS, "cpu", "to") if self._predicts else ("tolist",):
+                if _is_torchs_own(getattr(torch.Tensor, name)):  # the test may have mocked it
+                    patches.enter_context(self._watching(torch.Tensor, name, self._after_method))
             for holder, name in _WAITS:
-                patches.enter_context(self._watching(holder, name, self._after_wait))
+                if _is_torchs_own(getattr(holder, name)):
+                    patches.enter_context(self._watching(holder, name, self._after_wait))
             yield
 
     def after_operator(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -86,43 +92,55 @@ class HostSyncs(Watcher):
 
     def _follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """What is computed from the host's tensors alone is the host's too."""
-        first = args[0] if args else None
-        if isinstance(first, torch.Tensor) and name != _FROM_DATA and first not in self._host:
-            return
-        inputs = [] if name == _FROM_DATA else tensors_in([args, *kwargs.values()])
-        if inputs:
-            is_host = all(tensor in self._host for tensor in inputs)
-            is_host = is_host and not (kwargs.get("device") and _moves_to_a_device())
-            if name == "aten::copy_" and not is_host and not any(args[2:]):
+        first = args[0] if args and name != _FROM_DATA else None
+        if name == "aten::copy_":
+            is_download = first in self._host and args[1] not in self._host
+            is_upload = args[1] in self._host and first not in self._host
+            if not any(args[2:]) and (is_download or (is_upload and _user_has_called("copy_("))):
                 self.add("host_syncs", 1, name)
-            elif result is first and not is_host and name != "aten::copy_":
-                self._host.discard(first)  # on a GPU, it could not have been the host's
-        else:
-            frame = caller()
-            is_host = is_made_on_the_host(frame)
-            is_users = owner(frame.f_code.co_filename) == "user"
-            if name == _FROM_DATA and is_users and not is_host and _copies_data(call_text(frame)):
-                self.add("host_syncs", 1, "torch.tensor")
-        for tensor in tensors_in(result) if is_host else ():
+        elif isinstance(first, torch.Tensor) and first not in self._host:
+            return
+        elif inputs := [] if name == _FROM_DATA else tensors_in([args, *kwargs.values()]):
+            is_moved = kwargs.get("device") and _moves_to_a_device()
+            if all(tensor in self._host for tensor in inputs) and not is_moved:
+                for tensor in tensors_in(result):
+                    self._host.add(tensor)
+            elif isinstance(result, torch.Tensor) and result is first:
+                self._host.discard(result)  # on a GPU, it could not have been the host's
+        elif isinstance(result, torch.Tensor):
+            self._follow_new(result, is_from_data=name == _FROM_DATA)
+
+    def _follow_new(self, tensor: torch.Tensor, is_from_data: bool) -> None:
+        frame = caller()
+        text = call_text(frame)
+        if is_made_on_the_host(frame, is_from_data, self._host):
             self._host.add(tensor)
+        elif names_no_device(text):
+            self._unplaced.add(tensor)
+        elif is_from_data and owner(frame.f_code.co_filename) == "user" and _copies_data(text):
+            self.add("host_syncs", 1, "torch.tensor")
 
     def _after_method(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
-        tensor = args[0]
-        if name in ("tolist", "numpy"):
-            self._count_read(f"Tensor.{name}", [tensor])
+        tensor, options = args[0], [*args[1:], *kwargs.values()]
+        if name in _READS:
+            self._count_read(
+                "saving a tensor" if name == _READS[-1] else f"Tensor.{name}", [tensor]
+            )
             return result
-        text = call_text(caller()).rpartition(".to(")[2]
-        to_host = name == "cpu" or bool(NAMES_THE_HOST.search(text))
-        is_blocking = not kwargs.get("non_blocking")
-        if to_host and tensor not in self._host:
-            if is_blocking:
-                self._count_read(f"Tensor.{name}", [tensor])
-            result = _alias(result) if result is tensor else result
-            self._host.add(result)
-        elif not to_host and tensor in self._host and names_a_device(text):
-            if is_blocking and owner(caller().f_code.co_filename) == "user":
+        is_blocking = not (kwargs.get("non_blocking") or any(each is True for each in args[1:]))
+        is_move = name == "cpu" or any(isinstance(each, str | torch.device) for each in options)
+        if name == "cpu" or (is_move and is_moved_to_the_host(caller())):
+            if tensor not in self._host:
+                if is_blocking:
+                    self._count_read(f"Tensor.{name}", [tensor])
+                result = _alias(result) if result is tensor else result
+                if result is not tensor:
+                    self._host.add(result)
+        elif is_move and (tensor in self._host or tensor in self._unplaced):
+            if is_blocking and _user_has_called(".to("):
                 self.add("host_syncs", 1, "Tensor.to")
             result = _alias(result)
+            self._host.discard(result)
         return result
 
     def _after_wait(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
@@ -172,6 +190,16 @@ class HostSyncs(Watcher):
         return self.tally.as_ours(after, name, args, kwargs, result)
 
 
+def _is_torchs_own(function: object) -> bool:
+    module = getattr(getattr(function, "__objclass__", function), "__module__", "")
+    return str(module).startswith("torch")
+
+
+def _user_has_called(method: str) -> bool:
+    frame = caller()
+    return owner(frame.f_code.co_filename) == "user" and method in call_text(frame)
+
+
 def _moves_to_a_device() -> bool:
     text = call_text(caller())
     return names_a_device(text) and not NAMES_THE_HOST.search(text)
@@ -183,8 +211,17 @@ def _copies_data(text: str) -> bool:
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """Another tensor on the same memory, where a GPU would have made a copy."""
-    if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_nested:
+    """Another tensor on the same memory, where a GPU would have made a copy.
+
+    Not for one whose identity matters: a test written for a CPU may rely on getting it back.
+    """
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    if (
+        not is_plain
+        or tensor.is_nested
+        or vars(tensor)
+        or (tensor.is_leaf and tensor.requires_grad)
+    ):
         return tensor
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
     return tensor.view_as(tensor) if is_tracked else tensor.detach()
