@@ -45,7 +45,7 @@ class HostTensors:
         forget = torch_internals.never_compiled(lambda _: known.pop(key, None))
         known[key] = weakref.ref(tensor, forget)
 
-    def discard(self, tensor: torch.Tensor) -> None:
+    def discard(self, tensor: object) -> None:
         self._known.pop(id(tensor), None)
 
     def add_those_from_the_set_up(self) -> None:

@@ -105,7 +105,7 @@ class HostSyncs(Watcher):
             if all(tensor in self._host for tensor in inputs) and not is_moved:
                 for tensor in tensors_in(result):
                     self._host.add(tensor)
-            elif isinstance(result, torch.Tensor) and result is first:
+            elif result is first:
                 self._host.discard(result)  # on a GPU, it could not have been the host's
         elif isinstance(result, torch.Tensor):
             self._follow_new(result, is_from_data=name == _FROM_DATA)
