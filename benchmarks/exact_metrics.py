@@ -91,7 +91,7 @@ def repeat(folder, load, checks=100):
     return not alarms
 
 
-def cost(folder, commit=RELEASE, checks=3, rounds=2):
+def cost(folder, commit=RELEASE, checks=3, rounds=1):
     earlier = folder / "earlier"
     earlier.mkdir()
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)

@@ -20,6 +20,7 @@ _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
 _MOST_FRAMES = 8
+_CALL_TEXTS: dict[tuple[str, int, int, int], str] = {}
 
 
 class Line(NamedTuple):
@@ -81,10 +82,13 @@ def is_machinery(file: str) -> bool:
 
 def call_text(frame: FrameType) -> str:
     """The source of the call that the frame is in. Python 3.10 knows only its line."""
-    return _call_text(frame.f_code, frame.f_lasti, frame.f_lineno or 0)
+    code = frame.f_code
+    key = (code.co_filename, code.co_firstlineno, id(code), frame.f_lasti)  # code hashes slowly
+    if (text := _CALL_TEXTS.get(key)) is None:
+        text = _CALL_TEXTS[key] = _call_text(code, frame.f_lasti, frame.f_lineno or 0)
+    return text
 
 
-@functools.lru_cache(maxsize=4096)
 def _call_text(code: CodeType, offset: int, line: int) -> str:
     positions = code.co_positions() if sys.version_info >= (3, 11) else ()
     first, last, start, end = next(itertools.islice(positions, offset // 2, None), [None] * 4)

@@ -23,6 +23,7 @@ _TURN_NS = 0.03 * _SECOND  # the shorter the turns, the more alike the machine i
 _MAX_BLOCK_STEPS = 5_000
 _MIN_WARMUP_NS = 0.25 * _SECOND
 _MAX_WARMUP_NS = 1.5 * _SECOND
+_WARM_AFTER_WATCHING_NS = 1.0 * _SECOND
 _MAX_WARMUP_STEPS = 20_000
 _STEADY = 0.1  # two blocks this close end the warm-up
 _TIMING_NS = 0.5 * _SECOND
@@ -67,6 +68,8 @@ class Timer:
             self._tally.spent_ns = min(watched_ns, int(_MIN_WARMUP_NS))
             while not self._is_warm():
                 self.run_block(self._block_size(self._step.cycle, 1))
+                if watched_ns >= _WARM_AFTER_WATCHING_NS:
+                    break  # its one block has given the time of a step
         else:
             while (left := whole(steps, self._step.period) - len(self._tally.step_ns)) > 0:
                 self.run_block(min(left, self._block_size(self._step.period, 1)))

@@ -124,6 +124,7 @@ def operator_name(operator: Any) -> str:
     return str(operator._schema.name if hasattr(operator, "_schema") else operator.name())
 
 
+@functools.cache
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

@@ -6,7 +6,6 @@ import array
 import contextlib
 import gc
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -185,22 +184,14 @@ class Window:
             return self.storages.end_step(is_thorough)
 
     def _on_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, tally = operator(*args, **kwargs), self._tally
-        if tally.is_ours:
-            return result
-        # Python is several times quicker without our line tracer.
-        tracer = sys.gettrace() if tally.traces_lines else None
-        if tracer:
-            sys.settrace(None)
-        tally.is_ours = True
-        try:
-            for after_operator in self._operator_hooks:
-                after_operator(operator, args, kwargs, result)
-        finally:
-            tally.is_ours = False
-            if tracer:
-                sys.settrace(tracer)
+        result = operator(*args, **kwargs)
+        if not self._tally.is_ours:
+            self._tally.as_ours(self._after_operator, operator, args, kwargs, result)
         return result
+
+    def _after_operator(self, *call: Any) -> None:
+        for after_operator in self._operator_hooks:
+            after_operator(*call)
 
     @torch_internals.never_compiled
     def _on_collection(self, phase: str, info: Mapping[str, int]) -> None:

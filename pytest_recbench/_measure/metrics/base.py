@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -28,6 +29,7 @@ class Tally:
         self.explains = explains  # every amount needs its call site
         self.amounts: dict[Key, float] | None = None  # None between steps
         self.is_ours = False  # the code that runs now is a watcher's, and counts for nothing
+        self.thread = threading.get_ident()  # the step's
         self.traces_lines = False
         self._lock = threading.Lock()
 
@@ -37,11 +39,17 @@ class Tally:
                 amounts[key] = amounts.get(key, 0) + amount
 
     def as_ours(self, function: Callable[..., Any], *args: Any) -> Any:
+        """On the step's thread. It counts for nothing, and is far quicker without our tracer."""
+        tracer = sys.gettrace() if self.traces_lines else None
+        if tracer:
+            sys.settrace(None)
         was_ours, self.is_ours = self.is_ours, True
         try:
             return function(*args)
         finally:
             self.is_ours = was_ours
+            if tracer:
+                sys.settrace(tracer)
 
 
 class Watcher:

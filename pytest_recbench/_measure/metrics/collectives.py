@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Any
 
 from pytest_recbench._core.metrics import MB
@@ -15,7 +16,13 @@ class Collectives(Watcher):
     metrics = ("collective_calls", "collective_mb")
 
     def around_window(self) -> contextlib.AbstractContextManager[object]:
-        return torch_internals.intercepting_collectives(self._count)
+        return torch_internals.intercepting_collectives(self._on_collective)
+
+    def _on_collective(self, *call: Any) -> None:
+        if threading.get_ident() == self.tally.thread:
+            self.tally.as_ours(self._count, *call)
+        else:
+            self._count(*call)
 
     def _count(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if (payload := payload_bytes(operator, args, kwargs)) is not None:

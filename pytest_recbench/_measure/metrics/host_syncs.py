@@ -47,7 +47,6 @@ class HostSyncs(Watcher):
         self._predicts = tally.device.type == "cpu"
         self._host = HostTensors()
         self._unplaced = HostTensors()  # the user's, made with no device named
-        self._thread = threading.get_ident()  # another thread's wait does not hold up the step
 
     @contextlib.contextmanager
     def around_window(self) -> Iterator[None]:
@@ -161,7 +160,8 @@ class HostSyncs(Watcher):
         @torch_internals.never_compiled
         def watched(*args: Any, **kwargs: Any) -> Any:
             is_counted = self.tally.amounts is not None and not self.tally.is_ours
-            is_counted = is_counted and threading.get_ident() == self._thread
+            # Another thread's wait does not hold up the step.
+            is_counted = is_counted and threading.get_ident() == self.tally.thread
             if holder is torch.Tensor and type(args[0]) not in PLAIN_TENSORS:
                 # A subclass is told which method was called, and may look that up in a table.
                 restore()
