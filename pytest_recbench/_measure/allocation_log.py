@@ -54,7 +54,7 @@ class AllocationLog:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        signal.signal(signal.SIGVTALRM, self._on_timer)
+        signal.signal(signal.SIGVTALRM, self.catch_up)
         signal.siginterrupt(signal.SIGVTALRM, False)
         signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS_BETWEEN_READS, _SECONDS_BETWEEN_READS)
         try:
@@ -63,7 +63,7 @@ class AllocationLog:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
     @torch_internals.never_compiled
-    def _on_timer(self, number: int, frame: object) -> None:
+    def catch_up(self, *signal_arguments: object) -> None:
         # Autograd restores the profiler's state when it returns, and would undo a restart.
         if self._thread == threading.get_ident() and not torch_internals.is_in_backward():
             thread, self._thread = self._thread, None

@@ -72,7 +72,6 @@ class ExactPass:
             longest = next(n for seconds, n in _WINDOWS if self._quickest_ns <= seconds * 1e9)
         peers.announce(WATCHING if longest else "counting operators and memory")
         window = self.window = Window(step, self._device, peers, longest, sites)
-        peers.barrier()  # starts the barrier's threads, which must not inherit what follows
         with _prompt_frees():
             with self._compiled.watching():
                 window.watch()
@@ -130,6 +129,8 @@ class ExactPass:
         """Its time, or None if it compiled."""
         step, compilations = self._step, torch_internals.compilations()
         torch_internals.keep_compilation_records()
+        self._device.catch_up()
+        self._peers.barrier()  # or the step's time would include a peer's collection of garbage
         with step.lazy.watching():  # anew each time, for a step that imports TorchRec itself
             started = Clock.now_ns()
             step.prepare()

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 
-from pytest_recbench._measure import torch_internals
+from pytest_recbench._measure import gloo_threads, torch_internals
 from pytest_recbench._measure.call_sites import Line
 from pytest_recbench._measure.devices.base import Device
 from pytest_recbench._measure.memory_sites import MemorySites
@@ -37,6 +37,8 @@ class SetUpWatch:
         self._running, self._thread = contextlib.ExitStack(), threading.get_ident()
         self._device.start_peak(None if is_first else ())
         self._running.enter_context(self._device.during_a_long_peak())
+        # Or Gloo's threads would free a collective's tensors at a chance moment.
+        self._running.enter_context(gloo_threads.without_preemption())
         if self.sites:
             self._running.enter_context(self.sites.following_resizes())
             self._running.enter_context(self.sites.watching())

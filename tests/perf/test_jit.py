@@ -21,4 +21,4 @@ def test_jit_in_a_pipeline(recbench, sharded_module, vbkjt_batch, jit):
         model = sharded_module(DLRMTrain(dlrm), "table_wise", jit=jit)
         return pipeline_step("sparse_dist", model, [batch])
 
-    recbench.compare({"eager": step(None), jit: step(jit)}, max_ratio=1.5)
+    recbench.compare({"eager": step(None), jit: step(jit)}, max_ratio=1.5, window=10)

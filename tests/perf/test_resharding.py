@@ -24,6 +24,6 @@ def test_resharding(recbench, sharded_module, vbkjt_batch, sharding, ids):
             reshard(model)
 
     # Each move shifts all shards by one rank, so two ranks are back after two moves.
-    recbench(reshard, model, name="move", period=2)
+    recbench(reshard, model, name="move", period=2, window=4)
     variants = {"still": train, "moving": train_and_move}
-    recbench.compare(variants, batch, period={"moving": 10}, min_qps_ratio=0.15)
+    recbench.compare(variants, batch, period={"moving": 10}, min_qps_ratio=0.15, window=10)

@@ -54,6 +54,9 @@ class Device(Protocol):
     def during_a_long_peak(self) -> AbstractContextManager[object]:
         """Between those two calls, where any amount of code may run."""
 
+    def catch_up(self) -> None:
+        """During a long peak: do now any reading that would otherwise slow the next step."""
+
     def following_allocations(self) -> AbstractContextManager[object]:
         """Around steps whose tensors a later peak may free."""
 

@@ -65,6 +65,9 @@ class CpuDevice:
     def during_a_long_peak(self) -> contextlib.AbstractContextManager[object]:
         return ALLOCATIONS.reading_now_and_then()
 
+    def catch_up(self) -> None:
+        ALLOCATIONS.catch_up()
+
     @contextlib.contextmanager
     def following_allocations(self) -> Iterator[None]:
         # The profiler reports a free only if it has seen the allocation.

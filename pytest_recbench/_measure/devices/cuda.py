@@ -77,6 +77,9 @@ class CudaDevice:
     def during_a_long_peak(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def catch_up(self) -> None:
+        """The allocator keeps its own peak."""
+
     def following_allocations(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
