@@ -12,11 +12,13 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import pluggy
 import torch
 
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _STEP_CALLER = str(Path(__file__).with_name("step.py"))
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_PYTEST = f"{Path(pluggy.__file__).parent}{os.sep}"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
 _MOST_FRAMES = 8
@@ -52,6 +54,8 @@ def stack_of(frame: FrameType | None) -> Stack:
     while frame and len(lines) < _MOST_FRAMES:
         code = frame.f_code
         whose = owner(code.co_filename)
+        if code.co_filename.startswith(_PYTEST):
+            break  # whatever has started pytest is no part of the test
         if whose == "user" or (whose == "library" and not lines):
             lines.append(Line(code.co_filename, frame.f_lineno or 0, code.co_name))
             has_users |= whose == "user"

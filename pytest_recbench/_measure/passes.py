@@ -30,6 +30,7 @@ from pytest_recbench._measure import (
     adapters,
     collector,
     conditions,
+    gloo_threads,
     site_records,
     torch_internals,
 )
@@ -142,8 +143,9 @@ class Passes:
     ) -> dict[str | None, dict[Key, float]]:
         """Returns the call sites of each, where the launch looks for causes."""
         try:
-            for each in exact.values():
-                each.run_first_steps()
+            with gloo_threads.without_preemption():
+                for each in exact.values():
+                    each.run_first_steps()
         finally:
             set_up_peak = self.set_up.stop() if self.set_up else None
         tensors = self.set_up.sites if self.set_up else None

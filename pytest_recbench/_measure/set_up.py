@@ -37,8 +37,8 @@ class SetUpWatch:
         self._running, self._thread = contextlib.ExitStack(), threading.get_ident()
         self._device.start_peak(None if is_first else ())
         self._running.enter_context(self._device.during_a_long_peak())
-        # Or Gloo's threads would free a collective's tensors at a chance moment.
-        self._running.enter_context(gloo_threads.without_preemption())
+        if is_first:  # or Gloo's threads would free a collective's tensors at a chance moment
+            self._running.enter_context(gloo_threads.without_preemption())
         if self.sites:
             self._running.enter_context(self.sites.following_resizes())
             self._running.enter_context(self.sites.watching())

@@ -11,7 +11,7 @@ TESTS = """
 from fake_clock import tick
 import model
 
-pytestmark = perf_benchmark(warmup=0, steps=6, samples=100)
+pytestmark = perf_benchmark(warmup=0, steps=6, samples=100, window=2)
 
 def test_same(recbench, multi_gpu):
     def step():
@@ -19,7 +19,7 @@ def test_same(recbench, multi_gpu):
         if multi_gpu.rank == 0:
             with open(setting("LOG", os.devnull), "a") as log:
                 log.write(model.SIDE[0])
-    recbench(step, warmup=0, steps=30)
+    recbench(step, warmup=0, steps=30, window=0)
 
 @pytest.mark.parametrize("case", ["slower", "accepted", "within", "faster"])
 def test_step(case):
@@ -134,8 +134,14 @@ def test_what_passes(project, test, verdict):
     ("test", "phrases"),
     [
         ("test_step[slower]", ["(+8.0%)", "base      10\n", "tolerance 5%", "--recbench-accept="]),
-        ("test_memory", ["memory_peak_mb regressed (+5.0%)", "1. memory: rank 0 holds 2 MB more"]),
-        ("test_collective", ["1. collective c10d::allreduce_", "(2 before)", "model.communicate"]),
+        (
+            "test_memory",
+            [
+                "memory_peak_mb regressed (+5.0%)",
+                "42 MB that is alive at the peak (40 before), at test_it.py:",
+            ],
+        ),
+        ("test_collective", ["1. collective c10d::allreduce_", "(2 before)", "at model.py:8"]),
         ("test_workload", ["samples was 100, and is now 200"]),
         ("test_ranks", ["world_size was 2, and is now 1"]),
         ("test_accepted_limit", ["breaks its limit"]),

@@ -109,7 +109,7 @@ def project(new_project):
 
 @pytest.fixture(scope="module")
 def stored(project):
-    return project.run(*EXPORTS, "--recbench-max-launches=3")
+    return project.run(*EXPORTS)
 
 
 def first_cause(run, name):

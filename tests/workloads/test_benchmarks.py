@@ -82,7 +82,7 @@ def test_whole_model_compiled(recbench, sharded_module, vbkjt_batch):
 def test_recompile(recbench):
     function = torch.compile(lambda x: x.sin(), backend="eager", dynamic=False)
     calls = itertools.count()
-    recbench(lambda: function(torch.zeros(2 + (next(calls) > 7))))
+    recbench(lambda: function(torch.zeros(2 + (next(calls) > 30))), window=2, warmup=0, steps=50)
 """
 
 
