@@ -32,7 +32,9 @@ benchmarks: $(READY)
 	$(BIN)/python -m pytest -q -rP benchmarks
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/causes.py
+	$(BIN)/python benchmarks/exact_metrics.py idle
+	$(BIN)/python benchmarks/exact_metrics.py cost
+	$(BIN)/python benchmarks/scoreboard/run.py exact stored
 
 # The TorchRec tests on the newest supported versions, in an environment of their own.
 test-latest:
